@@ -1,0 +1,1 @@
+"""Loads and calls compiled programs. Nothing here imports PyTorch or MLIR."""
