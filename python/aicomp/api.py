@@ -1,0 +1,67 @@
+"""`compile`, `explain` and `lower`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+from aicomp.frontend.module import dispatcher_of, wrap
+from aicomp.frontend.options import Options
+from aicomp.frontend.report import FallbackWarning, Report
+
+__all__ = ["FallbackWarning", "compile", "explain", "lower"]
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+
+def compile(model: Model, *, fallback: bool = True, target: str | None = None, disable: Iterable[str] = ()) -> Model:
+    """A module or function that acts like `model`, and is compiled when it is first called.
+
+    A compiled module shares the original's weights, attributes and hooks.
+
+    Args:
+        model: An `nn.Module`, or a function of tensors.
+        fallback: Whether what cannot be compiled runs in PyTorch. If not, it raises `UnsupportedError`.
+        target: A processor to compile for, such as "cpu:haswell". By default, the one that the tensors are on.
+        disable: The names of optimisations to leave out.
+    """
+    _require_model(model, "compile")
+    return cast(Model, wrap(model, Options.checked(fallback=fallback, target=target, disable=disable)))
+
+
+def explain(compiled: Callable[..., Any]) -> Report:
+    """The kernels and fallbacks of the latest call, and the reason for each compilation. It prints well."""
+    dispatcher = dispatcher_of(compiled) or dispatcher_of(getattr(compiled, "__func__", None))
+    if dispatcher is None:
+        raise TypeError(f"aicomp.explain takes what aicomp.compile returned, not a plain {type(compiled).__name__}")
+    return dispatcher.journal.report()
+
+
+def lower(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    target: str = "cpu",
+    stage: str = "linalg",
+    *,
+    disable: Iterable[str] = (),
+) -> str:
+    """The IR of `model(*inputs)` at one stage, as text. Nothing runs, so the target need not be present.
+
+    Args:
+        model: An `nn.Module`, or a function of tensors.
+        inputs: A tuple of arguments.
+        target: "cpu", "cpu:<LLVM processor>", "cuda" or "cuda:<chip>".
+        stage: "graph", "linalg", "affine" (CPU) or "gpu" (CUDA), "llvm" or "asm".
+        disable: The names of optimisations to leave out.
+    """
+    from aicomp.frontend.capture.lower import lower_call
+
+    _require_model(model, "lower")
+    if not isinstance(inputs, tuple | list):
+        raise TypeError(f"inputs must be a tuple of the model's arguments, such as (x,), not a {type(inputs).__name__}")
+    model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
+    return lower_call(model, tuple(inputs), Options.checked(target=target, disable=disable), stage)
+
+
+def _require_model(model: Any, function: str) -> None:
+    if not callable(model) or isinstance(model, type):
+        found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise TypeError(f"aicomp.{function} takes an nn.Module or a function, not {found}")

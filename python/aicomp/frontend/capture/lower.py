@@ -1,0 +1,47 @@
+"""The IR of a call, without running it."""
+
+from typing import Any
+
+import torch
+
+from aicomp import pipeline
+from aicomp.errors import UnsupportedError
+from aicomp.frontend.capture import dynamo, whole
+from aicomp.frontend.capture.partition import Part, partition
+from aicomp.frontend.capture.planner import fallback_for, import_part
+from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
+from aicomp.frontend.capture.retrace import Traced, retrace
+from aicomp.frontend.options import Options
+from aicomp.target import parse_target
+
+SEPARATOR = "\n// -----\n"  # As `aicomp-opt --split-input-file` expects.
+
+
+def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) -> str:
+    """The module of each compiled part in turn, with a comment wherever PyTorch runs between them."""
+    name = options.target or "cpu"
+    target = parse_target(name, torch.get_num_threads() if name.startswith("cpu") else None)
+
+    def sections(traced: Traced, weights: set[Any]) -> list[str]:
+        texts, notes = [], ""
+        for step in partition(traced.graph):
+            if isinstance(step, Part):
+                module, _ = import_part(step, weights)
+                texts.append(notes + pipeline.lower_module(module, target, stage, frozenset(options.disable)))
+                notes = ""
+                continue
+            if step.meta.get("host", BOOKKEEPING) != BOOKKEEPING:
+                notes += f"// In PyTorch: {' '.join(str(fallback_for(step, step.meta['host'])).split())}\n"
+            texts += [text for branch in step.args if isinstance(branch, Traced) for text in sections(branch, set())]
+        return [*texts[:-1], "".join(texts[-1:]) + notes]
+
+    with torch.no_grad(), dynamo.tracing_settings():
+        try:
+            captured = whole.capture((model, args, {}))
+            if captured.graph is None:
+                raise UntraceableError("it computes no tensor")
+            traced = retrace(captured.graph)
+        except (whole.NotWholeError, UntraceableError) as error:
+            raise UnsupportedError(f"cannot lower the call as one graph: {error}") from error
+        weights = {traced.inputs[position] for position in captured.weights if position not in traced.written}
+        return SEPARATOR.join(sections(traced, weights))

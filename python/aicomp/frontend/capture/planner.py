@@ -1,0 +1,246 @@
+"""Compiles the parts of a traced graph, and writes the Python function that runs them."""
+
+import operator
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from aicomp import importer
+from aicomp.frontend import codegen, devices, private
+from aicomp.frontend.capture import fakes
+from aicomp.frontend.capture.partition import Part, partition
+from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
+from aicomp.frontend.capture.retrace import Traced
+from aicomp.frontend.capture.views import is_view
+from aicomp.frontend.launch import CompiledPart
+from aicomp.frontend.options import Options
+from aicomp.frontend.plan import Plan
+from aicomp.frontend.report import Fallback, FallbackWarning, refuse, user_line
+
+
+def make_plan(traced: Traced, weights: Sequence[int], options: Options, inputs_overlap: bool = False) -> Plan:
+    """`weights` are the inputs that seldom change. The runner takes them apart from the others."""
+    planner = _Planner(options)
+    writer = _Writer(planner, traced, weights)
+    if traced.written and inputs_overlap:
+        writer.weights.clear()  # A write to another input may change them in the middle of a call.
+    elif traced.written:
+        writer.lines.append(f"require_apart({writer.render(tuple(traced.inputs))}, {set(traced.written)})")
+    run = writer.finish()
+    planner.functions.append(_function("bind", ["weights"], [*writer.bindings, *run.splitlines(), "return run"]))
+    is_pure = not any(node.meta.get("has_effects") for node in traced.graph.nodes)
+    source, constants = "\n\n".join(planner.functions), tuple(planner.constants)
+    return Plan(source, constants, tuple(planner.parts), tuple(planner.fallbacks), is_pure, planner.is_portable)
+
+
+def fallback_for(node: fx.Node, reason: str) -> Fallback:
+    operands = ", ".join(describe(operand.meta["val"]) for operand in node.all_input_nodes)
+    return Fallback(f"{node.target}({operands})", user_line(node.meta.get("stack_trace")), reason)
+
+
+def describe(value: Any) -> str:
+    """As in float32[s0, 8]."""
+    if not isinstance(value, Tensor):
+        return str(value)
+    return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
+
+
+def import_part(part: Part, weights: Collection[fx.Node]) -> tuple[Any, list[Any]]:
+    """The part in the graph dialect, and the expressions for its run-time sizes."""
+    positions = [position for position, node in enumerate(part.inputs) if node in weights]
+    return importer.import_graph(part.extract(), positions)
+
+
+class _Planner:
+    """What the functions of one plan share."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.functions: list[str] = []
+        self.constants: list[Any] = []
+        self.parts: list[CompiledPart] = []
+        self.fallbacks: list[Fallback] = []
+        self.is_portable = True
+
+    def constant(self, value: Any) -> str:
+        for number, known in enumerate(self.constants):
+            if known is value:
+                return f"c{number}"
+        self.constants.append(value)
+        return f"c{len(self.constants) - 1}"
+
+    def fall_back(self, fallback: Fallback) -> None:
+        if not self.options.fallback:
+            raise refuse(fallback)
+        self.fallbacks.append(fallback)
+
+
+class _Writer:
+    """Writes the function for one graph. Values from the model reach it as constants, never as text."""
+
+    def __init__(self, planner: _Planner, traced: Traced, weights: Sequence[int]) -> None:
+        self.planner, self.traced = planner, traced
+        self.lines: list[str] = []
+        self.bindings: list[str] = []  # Lines that need run only when the weights change.
+        self.names = {node: f"v{position}" for position, node in enumerate(traced.inputs)}
+        self.parameters = [self.names[node] for position, node in enumerate(traced.inputs) if position not in weights]
+        self.weights = {traced.inputs[position] for position in weights if position not in traced.written}
+        self.symbols: set[Any] = set()
+        if weights:
+            self.bindings.append(f"{_items(f'v{position}' for position in weights)}= weights")
+        for node in traced.graph.find_nodes(op="placeholder"):
+            if "constant" in node.meta:
+                self.names[node] = planner.constant(node.meta["constant"])
+                planner.is_portable &= node.meta.get("is_literal", False)
+
+    def finish(self) -> str:
+        steps = partition(self.traced.graph)
+        for step in steps:  # Before any time goes into compiling.
+            if isinstance(step, fx.Node) and step.meta.get("host", BOOKKEEPING) != BOOKKEEPING:
+                self.planner.fall_back(fallback_for(step, step.meta["host"]))
+        for step in steps:
+            if isinstance(step, Part):
+                self.launch(step)
+            else:
+                self.call(step)
+        self.lines.append(f"return {self.render(self.traced.graph.output_node().args[0])}")
+        return _function("run", self.parameters, self.lines)
+
+    def new_name(self, node: fx.Node) -> str:
+        self.names[node] = f"v{len(self.names)}"
+        return self.names[node]
+
+    def render(self, value: Any) -> str:
+        """Python for an argument."""
+        if isinstance(value, fx.Node):
+            if value not in self.names:
+                self.call(value)  # A view, which is made when it is first needed.
+            return self.names[value]
+        if isinstance(value, (tuple, list)):
+            items = "".join(f"{self.render(item)}, " for item in value)
+            return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+        if isinstance(value, fakes.SYMBOLIC):
+            return self.expression(value.node.expr)
+        if isinstance(value, Traced):
+            return self.branch(value)
+        return repr(value) if value is None or type(value) in (int, bool) else self.planner.constant(value)
+
+    def expression(self, expression: Any) -> str:
+        expression = sympy.sympify(expression)
+        for symbol in sorted(expression.free_symbols - self.symbols, key=str):
+            self.lines.append(f"{symbol} = {self.find(symbol)}")
+            self.symbols.add(symbol)
+        return f"({fakes.python_source(expression)})"
+
+    def find(self, symbol: Any) -> str:
+        """Where the inputs hold a symbol's value."""
+        for node in self.traced.inputs:
+            name, value = self.names[node], node.meta["val"]
+            places = {name: value}
+            if isinstance(value, Tensor):
+                places = {f"{name}.size({axis})": size for axis, size in enumerate(value.shape)}
+                places |= {f"{name}.stride({axis})": stride for axis, stride in enumerate(value.stride())}
+            for place, size in places.items():
+                if isinstance(size, fakes.SYMBOLIC) and size.node.expr == symbol:
+                    return place
+        raise UntraceableError(f"no input gives the size {symbol}")
+
+    def layout(self, value: Tensor) -> str:
+        return f"{self.render(tuple(value.shape))}, {self.render(value.stride())}, {self.render(value.dtype)}"
+
+    def conform(self, node: fx.Node) -> None:
+        value, name = node.meta["val"], self.names[node]
+        if isinstance(value, Tensor) and value.layout == torch.strided and node.users:
+            self.lines.append(f"{name} = conform({name}, {self.layout(value)})")
+
+    def branch(self, traced: Traced) -> str:
+        writer = _Writer(self.planner, traced, ())
+        for node in traced.inputs:
+            writer.conform(node)
+        source = writer.finish()
+        name = f"branch{len(self.planner.functions)}"
+        self.planner.functions.append(source.replace("run", name, 1))
+        return name
+
+    def call(self, node: fx.Node) -> None:
+        """Has PyTorch compute a node."""
+        arguments = [*map(self.render, node.args)]
+        if node.kwargs:
+            arguments.append(f"**{{{', '.join(f'{key!r}: {self.render(item)}' for key, item in node.kwargs.items())}}}")
+        line = f"{self.new_name(node)} = {self.render(node.target)}({', '.join(arguments)})"
+        is_bookkeeping = is_view(node.target) or node.target is operator.getitem
+        if isinstance(node.target, private.Operator) and not is_bookkeeping:
+            if node.target.namespace in ("aten", "prims"):
+                line = f"with autocast_disabled(): {line}"  # The graph has autocast's casts in it already.
+            else:
+                self.planner.is_portable = False  # Its fake implementation may change.
+        self.lines.append(line)
+        if not is_view(node.target):
+            self.conform(node)
+
+    def launch(self, part: Part) -> None:
+        target = devices.target_for(part.device, self.planner.options.target)
+        self.weights -= {node for node in part.inputs if node.meta["val"].device != part.device}
+        part.inputs = dict.fromkeys(sorted(part.inputs, key=self.weights.__contains__))
+        try:
+            module, sizes = import_part(part, self.weights)
+            text = codegen.text_of(module)
+            program = codegen.generate(text, target, self.planner.options.disable, module)
+        except Exception as error:
+            self.give_up(part, error)
+            return
+        hints = tuple(fakes.example_value(size, (node.meta["val"] for node in self.traced.inputs)) for size in sizes)
+        number = len(self.planner.parts)
+        self.planner.parts.append(CompiledPart(program, part.device, hints, text, target, self.planner.options.disable))
+
+        size_list = _items(map(self.expression, sizes))
+        inputs = [self.moved(node, part.device) for node in part.inputs]
+        for node in part.outputs:
+            layout = self.layout(node.meta["val"])
+            self.lines.append(f"{self.new_name(node)} = allocate{number}({layout})")
+        outputs = [self.names[node] for node in part.outputs]
+        pointers = [
+            "0" if position not in program.read_by_main else f"address({name})" for position, name in enumerate(inputs)
+        ]
+        if count := len(self.weights.intersection(part.inputs)):
+            self.bindings.append(f"addresses{number} = ({_items(pointers[-count:])})")
+            pointers[-count:] = [f"*addresses{number}"]
+        pointers += [f"{name}.data_ptr()" for name in outputs]
+        entry = f"run{number}"
+        if program.prepared_from:
+            self.bindings.append(f"{entry} = part{number}.entry(({_items(inputs[i] for i in program.prepared_from)}))")
+        self.lines += [
+            f"if status := {entry}(context{number}(), {size_list}{_items(pointers)}):",
+            f"    part{number}.recover(status, ({size_list}), ({_items(inputs)}), ({_items(outputs)}))",
+        ]
+
+    def moved(self, node: fx.Node, device: torch.device) -> str:
+        name = self.render(node)
+        if node.meta["val"].device == device:
+            return name
+        self.lines.append(f"{name}_moved = {name}.to({self.render(device)})")
+        return f"{name}_moved"
+
+    def give_up(self, part: Part, error: Exception) -> None:
+        """A fault in the compiler need not stop the model."""
+        if not self.planner.options.fallback:
+            raise error
+        reason = f"compiling failed with {type(error).__name__}: {error}"
+        nodes = [node for node in part.nodes if not is_view(node.target)]
+        self.planner.fall_back(Fallback(f"{len(nodes)} operators", user_line(nodes[0].stack_trace), reason))
+        self.planner.is_portable = False
+        warnings.warn(f"aicomp runs {self.planner.fallbacks[-1]}", FallbackWarning, stacklevel=1)
+        for node in nodes:
+            self.call(node)
+
+
+def _function(name: str, parameters: list[str], lines: list[str]) -> str:
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])
+
+
+def _items(items: Iterable[str]) -> str:
+    return "".join(f"{item}, " for item in items)

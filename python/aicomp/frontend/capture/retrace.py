@@ -1,0 +1,93 @@
+"""Runs one of Dynamo's graphs on fake tensors, to find the ATen operators that it comes to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from aicomp.frontend import control_flow, private
+from aicomp.frontend.capture import fakes
+from aicomp.frontend.capture.recorder import BOOKKEEPING, Recorder, UntraceableError
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A graph of ATen operators, as `Recorder` makes it."""
+
+    graph: fx.Graph
+    inputs: list[fx.Node]
+    written: tuple[int, ...]  # The inputs that it writes to.
+
+
+def fake_value(node: fx.Node) -> Any:
+    """What Dynamo or AOTAutograd found the node to give."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def placeholders(module: fx.GraphModule) -> list[fx.Node]:
+    return list(module.graph.find_nodes(op="placeholder"))
+
+
+def retrace(module: fx.GraphModule, inputs_overlap: bool = False) -> Traced:
+    values = [fake_value(node) for node in module.graph.nodes]
+    mode = next((leaf.fake_mode for leaf in fakes.tree_leaves(values) if isinstance(leaf, fakes.FakeTensor)), None)
+    if mode is None:
+        raise UntraceableError("it computes no tensor")
+    examples = [fake_value(node) for node in placeholders(module)]
+    for example in examples:
+        if not isinstance(example, (fakes.FakeTensor, int, *fakes.SYMBOLIC)) or getattr(example, "is_sparse", False):
+            raise UntraceableError(f"one of its inputs is a {type(example).__name__}")
+    with fakes.running_in(mode):
+        settings = private.global_settings()
+        try:
+            traced = _trace(module, examples, inputs_overlap)
+        except UntraceableError:
+            raise
+        except Exception as error:
+            raise UntraceableError(f"tracing its operators failed with {type(error).__name__}: {error}") from error
+        if private.global_settings() != settings:
+            raise UntraceableError("it changes a global setting, such as gradient mode, and does not restore it")
+    return traced
+
+
+def _trace(module: fx.GraphModule, examples: Sequence[Any], inputs_overlap: bool) -> Traced:
+    recorder = Recorder(inputs_overlap)
+    values = [example.detach() if isinstance(example, Tensor) else example for example in examples]
+    inputs = [recorder.add_input(value) for value in values]
+    outputs = _Interpreter(module, recorder).run(*values)
+    graph = recorder.finish(outputs if isinstance(outputs, (tuple, list)) else [outputs])
+    return Traced(graph, inputs, tuple(index for index, node in enumerate(inputs) if node in recorder.written_inputs))
+
+
+def _fresh(tree: Any) -> Any:
+    """New, contiguous tensors of the same sizes."""
+    return fakes.tree_map_only(Tensor, lambda tensor: tensor.new_empty(tensor.shape), tree)
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self._recorder = recorder
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._recorder.origin = {"stack_trace": n.meta.get("stack_trace")}
+        if fakes.depends_on_data(fake_value(n)):
+            raise UntraceableError(f"{n.name} gives a size or a number that depends on data", n.stack_trace)
+        if n.target is torch.ops.higher_order.cond:
+            predicate, *branches, operands = self.fetch_args_kwargs_from_env(n)[0]
+            branches = [_trace(branch, _fresh(operands), inputs_overlap=True) for branch in branches]
+            return self._control(control_flow.cond, (predicate, *branches, operands), n)
+        if n.target is torch.ops.higher_order.while_loop:
+            *parts, carried, others = self.fetch_args_kwargs_from_env(n)[0]
+            parts = [_trace(part, _fresh([*carried, *others]), inputs_overlap=True) for part in parts]
+            return self._control(control_flow.while_loop, (*parts, carried, others), n)
+        with self._recorder:
+            return super().run_node(n)
+
+    def _control(self, function: Any, args: tuple[Any, ...], node: fx.Node) -> Any:
+        if any(part.written for part in args if isinstance(part, Traced)):
+            raise UntraceableError(f"a branch of {function.__name__} writes to its operands", node.stack_trace)
+        return self._recorder.add_host_call(function, args, {}, _fresh(fake_value(node)), BOOKKEEPING)

@@ -1,0 +1,102 @@
+"""Calls one compiled program on tensors."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aicomp.frontend import codegen, private
+from aicomp.frontend.devices import device_for
+from aicomp.frontend.weights import Watch
+from aicomp.runtime.program import Program, Status
+from aicomp.target import Target
+
+
+@dataclass(frozen=True)
+class CompiledPart:
+    """A program, and what it was compiled from."""
+
+    program: Program
+    device: torch.device
+    example_sizes: tuple[int, ...]
+    graph: str  # In the graph dialect.
+    target: Target
+    disable: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    executable: Any
+    watch: Watch
+    storages: list[Any]  # Weak references, which drop this record when the weights go.
+
+
+class Launcher:
+    """A part, loaded. The same code may serve several sets of weights, each with its own prepared memory."""
+
+    def __init__(self, part: CompiledPart) -> None:
+        self._part, self._device = part, device_for(part.device)
+        self._lock = threading.Lock()
+        self._prepared: dict[tuple[int, ...], _Prepared] = {}
+        self._latest: tuple[int, ...] = ()
+
+    def entry(self, weights: Sequence[Tensor]) -> Callable[..., int]:
+        """The entry point, ready for these values of the inputs in `program.prepared_from`."""
+        prepared = self._prepared.get(self._latest)
+        if prepared is None or not prepared.watch.holds(weights):
+            with self._lock:
+                prepared = self._refresh(weights)
+        run: Callable[..., int] = prepared.executable.run
+        return run
+
+    @property
+    def watch(self) -> Watch | None:
+        """That of the latest weights."""
+        prepared = self._prepared.get(self._latest)
+        return prepared.watch if prepared else None
+
+    def _refresh(self, weights: Sequence[Tensor]) -> _Prepared:
+        storages, program = [weight.untyped_storage() for weight in weights], self._part.program
+        key, table = tuple(map(id, storages)), self._prepared
+        prepared = table.get(key)
+        if prepared is None or not prepared.watch.holds(weights):
+            table.pop(key, None)
+            executable = prepared.executable if prepared else self._device.load(program)
+            watch = Watch(weights)
+            addresses = dict(zip(program.prepared_from, watch.addresses, strict=True))
+            pointers = [addresses.get(position, 0) for position in range(program.input_count)]
+            executable.prepare(self._device.context(), *self._part.example_sizes, *pointers)
+            references = [weakref.ref(storage, lambda _: table.pop(key, None)) for storage in storages]
+            prepared = table[key] = _Prepared(executable, watch, references)
+        self._latest = key
+        return prepared
+
+    def recover(self, status: int, sizes: tuple[int, ...], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Raises what eager PyTorch would for a call that failed, or fills the outputs in another way."""
+        if status == Status.INDEX_OUT_OF_RANGE:
+            raise OutOfRangeError("index out of range in self")
+        if status == Status.DIVISION_BY_ZERO:
+            raise RuntimeError("ZeroDivisionError")
+        if status != Status.NOT_FINITE or "winograd" in self._part.disable:
+            raise RuntimeError(f"compiled code failed with status {status}")
+        exact = self._exact
+        run = exact.entry([inputs[position] for position in exact._part.program.prepared_from])
+        pointers = [*map(private.read_address, inputs), *map(Tensor.data_ptr, outputs)]
+        if status := run(self._device.context(), *sizes, *pointers):
+            exact.recover(status, sizes, inputs, outputs)
+
+    @cached_property
+    def _exact(self) -> "Launcher":
+        """The same graph without the algorithms that turn an infinity into NaN."""
+        part, disable = self._part, (*self._part.disable, "winograd")
+        program = codegen.generate(part.graph, part.target, disable)
+        return Launcher(CompiledPart(program, part.device, part.example_sizes, part.graph, part.target, disable))
+
+
+class OutOfRangeError(IndexError, RuntimeError):
+    """PyTorch raises one or the other, depending on the operator."""

@@ -1,0 +1,119 @@
+"""What `aicomp.compile` returns."""
+
+import copy
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from aicomp.frontend.dispatch import Dispatcher, call
+from aicomp.frontend.options import Options
+
+
+def wrap(model: Any, options: Options) -> Any:
+    model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
+    if not isinstance(model, nn.Module):
+        return CompiledFunction(model, options)
+    compiled = object.__new__(_compiled_class(type(model)))
+    object.__setattr__(compiled, "__dict__", vars(model))
+    object.__setattr__(compiled, "_aicomp", Dispatcher(model, options))
+    object.__setattr__(compiled, "_aicomp_forward", None)
+    return compiled
+
+
+def dispatcher_of(compiled: Any) -> Dispatcher | None:
+    return compiled._aicomp if issubclass(type(compiled), _Compiled) else None
+
+
+class _Compiled:
+    __slots__ = ()
+    _aicomp: Dispatcher
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # It is part of something larger that is being compiled.
+            return self._aicomp.model(*args, **kwargs)
+        return call(self._aicomp, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return wrap, (self._aicomp.model, self._aicomp.options)
+
+    def __copy__(self) -> Any:
+        return wrap(copy.copy(self._aicomp.model), self._aicomp.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return wrap(copy.deepcopy(self._aicomp.model, memo), self._aicomp.options)
+
+
+class CompiledFunction(_Compiled):
+    """A compiled function, with its name, signature and documentation. In a class, it acts as a method."""
+
+    __slots__ = ("__dict__", "__weakref__", "_aicomp")
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._aicomp = Dispatcher(function, options)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self._aicomp.model, types.FunctionType)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        found = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        # As a decorator, it has taken the name by which the function would be pickled.
+        return self.__qualname__ if found is self else super().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"aicomp.compile({self._aicomp.model!r})"
+
+
+class _CompiledModule(_Compiled):
+    """Mixed into the module's own class. An instance shares the module's `__dict__`, so the two have the same
+    weights, hooks and mode at all times, and methods such as `generate` call compiled code."""
+
+    __slots__ = ()
+    _aicomp_forward: CompiledFunction | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[1](*args, **kwargs)  # As when a `Sequential` is sliced.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._aicomp.model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._aicomp.model, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._aicomp.model)
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        forward: Callable[..., Any] = self._aicomp.model.forward  # type: ignore[attr-defined]
+        if is_dynamo_compiling():
+            return forward
+        compiled = self._aicomp_forward
+        if compiled is None or compiled._aicomp.model != forward:
+            compiled = CompiledFunction(forward, self._aicomp.options)
+            compiled._aicomp.journal = self._aicomp.journal
+            object.__setattr__(self, "_aicomp_forward", compiled)
+        return compiled
+
+
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def _compiled_class(kind: type) -> type:
+    if (compiled := _classes.get(id(kind))) is None:
+        members = {"__slots__": ("_aicomp", "_aicomp_forward"), "__module__": kind.__module__, "__doc__": kind.__doc__}
+        compiled = types.new_class(
+            kind.__name__, (_CompiledModule, kind), exec_body=lambda scope: scope.update(members)
+        )
+        _classes[id(kind)] = compiled
+    return compiled

@@ -1,0 +1,124 @@
+"""What `aicomp.explain` tells."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aicomp.errors import UnsupportedError
+from aicomp.runtime.program import Kernel
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, __file__))
+
+
+class FallbackWarning(UserWarning):
+    """A whole call or graph runs in PyTorch. Its results are right, but no faster."""
+
+
+def user_line(stack_trace: str | None) -> str:
+    """The innermost line of a formatted stack that is outside PyTorch, as "file:line"."""
+    frames = _FRAME.findall(stack_trace or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return ":".join(frames[-1]) if frames else "an unknown line"
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Something that runs in PyTorch."""
+
+    operation: str
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.operation} at {self.source}: {self.reason}"
+
+
+def refuse(fallback: Fallback) -> UnsupportedError:
+    return UnsupportedError(f"cannot compile {fallback}. Without fallback=False it would run in PyTorch.")
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """One time that a graph was compiled, or loaded from the disk cache."""
+
+    reason: str
+    inputs: str
+    seconds: float
+    from_cache: bool = False
+
+    def __str__(self) -> str:
+        how = "loaded from the cache" if self.from_cache else "compiled"
+        return f"{self.reason}: {how} in {self.seconds:.2f} s for ({self.inputs})"
+
+
+@dataclass
+class Report:
+    """The code that the latest call ran, and every compilation so far."""
+
+    kernels: list[Kernel] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    workspace_bytes: int = 0
+    compilations: list[Compilation] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.compilations and not self.fallbacks:
+            return "Nothing is compiled yet: call the model first."
+        counts = f"{_count(len(self.kernels), 'kernel')}, {_count(len(self.fallbacks), 'fallback')}"
+        lines = [f"{counts}, {self.workspace_bytes:,} bytes of workspace"]
+        sections = {
+            "Kernels": [_describe(kernel) for kernel in self.kernels],
+            "In PyTorch": [str(fallback) for fallback in self.fallbacks],
+            "Compilations": [str(compilation) for compilation in self.compilations],
+        }
+        for title, items in sections.items():
+            if items:
+                lines += ["", title, *(f"{number:4}  {item}" for number, item in enumerate(items, 1))]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _describe(kernel: Kernel) -> str:
+    details = [
+        f"{', '.join(kernel.operations)} -> {kernel.results}",
+        "; ".join(filter(None, [kernel.schedule, f"{kernel.flops:,} flops", f"{kernel.bytes:,} bytes"])),
+        kernel.boundary and f"ends because {kernel.boundary}",
+        kernel.sources and f"from {', '.join(kernel.sources)}",
+    ]
+    return f"{kernel.name}: " + "\n        ".join(detail for detail in details if isinstance(detail, str) and detail)
+
+
+class Journal:
+    """What has happened to one compiled model."""
+
+    def __init__(self) -> None:
+        self.latest: Sequence[Any] = ()  # The `Code` of each graph that the latest call ran.
+        self.compilations: list[Compilation] = []
+        self._notices: set[str] = set()
+
+    def notify(self, fallback: Fallback) -> None:
+        """Warns, once for each reason."""
+        if fallback.reason not in self._notices:
+            self._notices.add(fallback.reason)
+            warnings.warn(
+                f"aicomp runs {fallback.operation} in PyTorch: {fallback.reason}", FallbackWarning, stacklevel=2
+            )
+
+    def report(self) -> Report:
+        reports = [code.report() for code in self.latest]
+        return Report(
+            [kernel for report in reports for kernel in report.kernels],
+            list(dict.fromkeys(fallback for report in reports for fallback in report.fallbacks)),
+            sum(report.workspace_bytes for report in reports),
+            list(self.compilations),
+        )

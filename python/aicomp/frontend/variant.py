@@ -1,0 +1,69 @@
+"""A whole call, compiled: code, and the guards under which it applies."""
+
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from aicomp.frontend.guards import Guards, Mismatch
+from aicomp.frontend.plan import Code, Plan
+from aicomp.frontend.report import Journal
+from aicomp.frontend.warm import Changes, WarmCheck
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the disk cache keeps of a call."""
+
+    guards: Guards
+    bytecode: types.CodeType  # Takes the model, `args` and `kwargs`; calls the graph; builds the result.
+    graph_name: str  # The global by which it calls the graph.
+    globals: dict[str, int]  # The guards' step for each of its other globals,
+    weights: tuple[int, ...]  # and for each weight.
+    plan: Plan | None
+    inputs: str
+    history: bytes  # The sizes seen up to this call, pickled, so that loading a recipe need not import Dynamo.
+
+
+class Variant:
+    """A recipe at work on one model."""
+
+    def __init__(self, recipe: Recipe, code: Code, journal: Journal) -> None:
+        self.recipe, self.code = recipe, code
+        self.warm: Callable[[Any, Any], Any] | None = None
+        self.is_current: Callable[[], object] = bool  # Whether the model is as `warm` expects.
+        self._journal, self._changes = journal, Changes()
+
+    def entry(self, values: list[Any]) -> Callable[..., Any]:
+        """A function of the model, `args` and `kwargs`, for a call whose guards' steps gave these values."""
+        return self._entries(values)([values[step] for step in self.recipe.weights])
+
+    def _entries(self, values: list[Any]) -> Callable[[Sequence[Tensor]], Callable[..., Any]]:
+        scope = {name: values[step] for name, step in self.recipe.globals.items()}
+        bytecode, name, bind = self.recipe.bytecode, self.recipe.graph_name, self.code.bind
+        return lambda weights: types.FunctionType(bytecode, {**scope, name: bind(weights)})
+
+    def warm_up(self, frame: Sequence[Any], values: list[Any]) -> None:
+        """Writes `warm` for the objects of this call."""
+        recipe, weights = self.recipe, [values[step] for step in self.recipe.weights]
+        entries = self._entries(values)
+        entry = entries(weights)
+        check = WarmCheck(recipe.guards, frame, values, self._changes)
+        watches = [launcher.watch for launcher in self.code.launchers]
+        is_pinned = check.pin_tensors([mark for watch in watches if watch for mark in watch.marks])
+        is_pinned &= all(watch and watch.is_complete for watch in watches)
+        if is_pinned and all(check.pinned[step] for step in recipe.weights):
+            callee = check.constant(entry)
+        else:
+            callee = f"{check.constant(entries)}(({''.join(f'{check.names[step]}, ' for step in recipe.weights)}))"
+        note = f"{check.constant(self._journal)}.latest = {check.constant((self.code,))}"
+        warm = check.function([note, f"return {callee}({check.names[0]}, args, kwargs)"])
+
+        # Another thread may have changed the model between the guards and the snapshot.
+        entries(weights)
+        again = recipe.guards.evaluate(frame)
+        is_same = not isinstance(again, Mismatch) and all(again[step] is values[step] for step in recipe.weights)
+        if is_same and (not is_pinned or watches == [launcher.watch for launcher in self.code.launchers]):
+            self.warm, self.is_current = warm, check.scope["unchanged"]

@@ -1,0 +1,127 @@
+"""Tells when weights have changed, so that what was prepared from them is made again.
+
+A weight is marked copy-on-write, which costs nothing and lasts until PyTorch next writes to it, whether by an
+operator, through `.data` or by handing out its address. Memory that something else can write to, such as a NumPy
+array's, is compared with a copy instead.
+"""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from aicomp.frontend import private
+
+_compare = ctypes.CDLL(None).memcmp
+_compare.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
+
+
+class _Marks:
+    """A second watcher marks a changed weight again, so each marking gets a number, which is kept on the storage."""
+
+    lock = threading.Lock()
+    count = 0
+
+
+def _mark_of(tensor: Tensor) -> int | None:
+    cell = getattr(tensor.untyped_storage(), "_aicomp_mark", None)
+    return cell.value if cell is not None and private.is_copy_on_write(tensor) else None
+
+
+def _mark(tensor: Tensor) -> int | None:
+    """The number of the tensor's mark, or None if a write could go unseen."""
+    with _Marks.lock:
+        if (mark := _mark_of(tensor)) is not None:
+            return mark
+        if private.has_other_owners(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        if not storage.resizable():  # NumPy has seen it, or PyTorch did not allocate it.
+            if not (tensor.is_cpu and _is_in_checkpoint(private.read_address(tensor))):
+                return None
+            private.move_to_own_memory(storage)
+        _Marks.count += 1
+        vars(storage).setdefault("_aicomp_mark", ctypes.c_int64()).value = _Marks.count
+        return _Marks.count if private.mark_copy_on_write(tensor) else None
+
+
+def _is_in_checkpoint(address: int) -> bool:
+    """Whether the address is in a private mapping of a safetensors or `torch.save` file, which nothing else writes."""
+    try:
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, permissions, _, _, _, *name = line.split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            if start <= address < end and permissions.endswith(b"p") and name:
+                with open(name[0], "rb") as file:
+                    header = file.read(9)
+                return header.startswith(b"PK") or header.endswith(b"{")
+    except OSError:
+        pass
+    return False
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """From the tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def overlap(tensors: Sequence[object], written: Sequence[int]) -> bool:
+    """Whether one of the tensors at the given positions shares its memory with another."""
+    spans = [
+        (position, start := private.read_address(tensor), start + span_bytes(tensor))
+        for position, tensor in enumerate(tensors)
+        if isinstance(tensor, Tensor)
+    ]
+    targets = [span for span in spans if span[0] in written]
+    return any(
+        position != other and start < other_end and other_start < end
+        for position, start, end in targets
+        for other, other_start, other_end in spans
+    )
+
+
+class Watch:
+    """The state of some weights at one moment. It does not keep them alive."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._marks = [_mark(tensor) for tensor in tensors]
+        self._count = -1
+        # Where each mark is kept, and its number.
+        self.marks = [
+            (vars(tensor.untyped_storage())["_aicomp_mark"], mark)
+            for tensor, mark in zip(tensors, self._marks, strict=True)
+            if mark
+        ]
+        self.addresses = [*map(private.read_address, tensors)]
+        self._unmarked = [position for position, mark in enumerate(self._marks) if mark is None]
+        self._shared = [position for position in self._unmarked if private.has_other_owners(tensors[position])]
+        self._copies = [
+            (self.addresses[position], ctypes.string_at(self.addresses[position], span_bytes(tensors[position])))
+            for position in self._unmarked
+            if tensors[position].is_cpu
+        ]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every weight is marked."""
+        return not self._unmarked
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether these tensors, of the same sizes and strides as before, hold the same values."""
+        if [*map(private.read_address, tensors)] != self.addresses:
+            return False
+        if self._count == _Marks.count and all(map(private.is_copy_on_write, tensors)):
+            return True
+        count = _Marks.count
+        if any(mark and mark != _mark_of(tensor) for mark, tensor in zip(self._marks, tensors, strict=True)):
+            return False
+        if not self._unmarked:
+            self._count = count
+            return True
+        if self._shared and not private.has_other_owners(tensors[self._shared[0]]):
+            return False  # It may be possible to mark it now.
+        is_comparable = len(self._copies) == len(self._unmarked)
+        return is_comparable and not any(_compare(address, copy, len(copy)) for address, copy in self._copies)
