@@ -45,7 +45,10 @@ class Atom:
 
 
 class Variable(Atom):
-    """An unknown in `[0, extent)`. Kind "s" is a size that is given at run time, and "d" a loop of a nest."""
+    """An unknown in `[0, extent)`, or any integer if it has no extent.
+
+    Kind "d" is a loop of a nest. Kind "s" is a size that is given at run time, and is at least 1.
+    """
 
     __slots__ = ("extent", "kind", "number")
 
@@ -57,10 +60,10 @@ class Variable(Atom):
     def substitute(self, values: Mapping[Variable, Expr]) -> Expr:
         return values[self] if self in values else self.expr
 
-    def bounds(self) -> tuple[Expr, Expr | None]:
+    def bounds(self) -> tuple[Expr, Expr | None] | None:
         if self.kind == "s":
-            return ONE, None  # An empty tensor is never symbolic.
-        return ZERO, None if self.extent is None else self.extent - 1
+            return ONE, None
+        return None if self.extent is None else (ZERO, self.extent - 1)
 
     def __repr__(self) -> str:
         return f"{self.kind}{self.number}"

@@ -1,0 +1,125 @@
+"""The functions of a module, and the facts that it carries for the passes.
+
+    func.func @main(%s0: index, %x: tensor<...> {aicomp.strides = ...}, %w: tensor<...> {aicomp.weight})
+
+Every function takes the run-time sizes first, so symbol `s<i>` is argument `i`. A tensor that comes in or goes
+out has the strides in its attribute, or else is dense and row-major.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import func
+
+from aicomp.dialects import graph
+from aicomp.dialects.context import IRError
+from aicomp.dialects.types import Buffer, Tensor, from_attribute, get_attribute, set_attributes, symbol_count
+from aicomp.dialects.types import to_attribute, to_size, type_of
+from aicomp.symbolic import Shape, dense_strides, dot
+
+DEFAULT_HINT = 128  # What a size is taken to be when the module does not say.
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor that crosses the boundary of `@main`."""
+
+    type: Tensor
+    strides: Shape | None = None
+    is_weight: bool = False  # It seldom changes, so what is derived from it may be kept between calls.
+
+    @property
+    def buffer(self) -> Buffer:
+        strides = dense_strides(self.type.shape) if self.strides is None else self.strides
+        return Buffer(self.type, dot(self.type.index, strides))
+
+    @property
+    def attributes(self) -> ir.DictAttr:
+        entries = {"aicomp.weight": ir.UnitAttr.get()} if self.is_weight else {}
+        if self.buffer != Port(self.type).buffer:
+            entries["aicomp.strides"] = to_attribute(self.strides)
+        return ir.DictAttr.get(entries)
+
+
+def build_module(
+    inputs: Sequence[Port],
+    body: Callable[[list[ir.Value]], Sequence[tuple[ir.Value, Shape | None]]],
+    hints: Sequence[int] = (),
+) -> ir.Module:
+    """A module whose `@main` is `body(inputs)`, which gives each result with its strides.
+
+    There is a run-time size for each hint, which is its value in the call that is being compiled.
+    """
+    module = ir.Module.create()
+    if hints:
+        set_attributes(module.operation, hints=tuple(hints))
+    types = [ir.IndexType.get()] * len(hints) + [port.type.to_ir() for port in inputs]
+    with ir.InsertionPoint(module.body):
+        main = func.FuncOp("main", (types, []))
+    main.arg_attrs = [ir.DictAttr.get({})] * len(hints) + [port.attributes for port in inputs]
+    with ir.InsertionPoint(main.add_entry_block()):
+        results = body(list(main.arguments)[len(hints) :])
+        func.ReturnOp([value for value, _ in results])
+    main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, [value.type for value, _ in results]))
+    main.result_attrs = ir.ArrayAttr.get([Port(type_of(value), strides).attributes for value, strides in results])
+    return module
+
+
+def functions(module: ir.Operation) -> list[func.FuncOp]:
+    return [op for op in module.regions[0].blocks[0] if isinstance(op, func.FuncOp) and not op.is_external]
+
+
+def operations(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block]
+
+
+def size_arguments(function: func.FuncOp) -> list[ir.Value]:
+    sizes = []
+    for argument in function.arguments:
+        if not isinstance(argument.type, ir.IndexType):
+            break
+        sizes.append(argument)
+    return sizes
+
+
+def returned(function: func.FuncOp) -> list[ir.Value]:
+    return list(function.entry_block.operations[-1].operands)
+
+
+def _ports(function: func.FuncOp, values: list[ir.Value], name: str) -> list[tuple[ir.Value, Port]]:
+    listed: Any = from_attribute(function.attributes[name]) if name in function.attributes else [{}] * len(values)
+    ports = []
+    for value, entries in zip(values, listed, strict=True):
+        if isinstance(value.type, ir.RankedTensorType):
+            strides = tuple(map(to_size, entries["aicomp.strides"])) if "aicomp.strides" in entries else None
+            if strides is not None and len(strides) != value.type.rank:
+                raise IRError(function.operation, f"needs a stride for each axis of {value.type}")
+            ports.append((value, Port(type_of(value), strides, "aicomp.weight" in entries)))
+    return ports
+
+
+def input_ports(function: func.FuncOp) -> list[tuple[ir.Value, Port]]:
+    return _ports(function, list(function.arguments), "arg_attrs")
+
+
+def output_ports(function: func.FuncOp) -> list[tuple[ir.Value, Port]]:
+    return _ports(function, returned(function), "res_attrs")
+
+
+def size_hints(module: ir.Operation) -> tuple[int, ...]:
+    hints = get_attribute(module, "hints", ())
+    count = max((len(size_arguments(function)) for function in functions(module)), default=0)
+    return (*hints, *[DEFAULT_HINT] * (count - len(hints)))
+
+
+def verify_graph(module: ir.Operation) -> None:
+    """Check the shapes and types of the graph ops, which IRDL cannot."""
+    for function in functions(module):
+        sizes = len(size_arguments(function))
+        for op in operations(function.entry_block):
+            if graph.is_graph_op(op):
+                graph.verify(op)
+                if symbol_count(type_of(op.result).shape) > sizes:
+                    raise IRError(op, f"uses more run-time sizes than the {sizes} that its function takes first")

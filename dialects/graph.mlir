@@ -1,0 +1,206 @@
+// The graph dialect: values, not memory. IRDL checks the form of an op, and graph.py its shapes and types.
+// Concatenation is `tensor.concat`, since a variadic IRDL operand has one type for all its values.
+irdl.dialect @graph {
+  // Every element is `value`.
+  irdl.operation @full {
+    %result = irdl.base "!builtin.tensor"
+    %value = irdl.any
+    irdl.results(result: %result)
+    irdl.attributes {"value" = %value}
+  }
+
+  // Element `i` is `map(i)`, an int64 that may also depend on the run-time sizes.
+  irdl.operation @index {
+    %result = irdl.base "!builtin.tensor"
+    %map = irdl.base "#builtin.affine_map"
+    irdl.results(result: %result)
+    irdl.attributes {"map" = %map}
+  }
+
+  // Elementwise ops broadcast their operands as NumPy does. elementwise.py lists the functions.
+  irdl.operation @unary {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %fn = irdl.base "#builtin.string"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"fn" = %fn}
+  }
+  irdl.operation @binary {
+    %lhs = irdl.base "!builtin.tensor"
+    %rhs = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %fn = irdl.base "#builtin.string"
+    irdl.operands(lhs: %lhs, rhs: %rhs)
+    irdl.results(result: %result)
+    irdl.attributes {"fn" = %fn}
+  }
+  irdl.operation @select {
+    %condition = irdl.base "!builtin.tensor"
+    %lhs = irdl.base "!builtin.tensor"
+    %rhs = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(condition: %condition, lhs: %lhs, rhs: %rhs)
+    irdl.results(result: %result)
+  }
+  irdl.operation @cast {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+  }
+
+  // Views only change indexing. The result's type gives the new shape.
+  irdl.operation @reshape {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+  }
+  irdl.operation @transpose {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %permutation = irdl.any
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"permutation" = %permutation}
+  }
+
+  // Element `i` is `input[map(i)]`: broadcasts, slices, flips, windows and diagonals.
+  irdl.operation @view {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %map = irdl.base "#builtin.affine_map"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"map" = %map}
+  }
+
+  // Element `i` is `input[i - low]`, or `value` outside the input.
+  irdl.operation @pad {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %low = irdl.any
+    %value = irdl.any
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"low" = %low, "value" = %value}
+  }
+
+  // The reduced axes stay, with size 1.
+  irdl.operation @reduce {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %combiner = irdl.base "#builtin.string"
+    %axes = irdl.any
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"combiner" = %combiner, "axes" = %axes}
+  }
+
+  // Inclusive running reduction.
+  irdl.operation @scan {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %combiner = irdl.base "#builtin.string"
+    %axis = irdl.base "#builtin.integer"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"combiner" = %combiner, "axis" = %axis}
+  }
+
+  // The leading dimensions broadcast. 16-bit floats give float32.
+  irdl.operation @matmul {
+    %lhs = irdl.base "!builtin.tensor"
+    %rhs = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(lhs: %lhs, rhs: %rhs)
+    irdl.results(result: %result)
+  }
+
+  // [batch, channels, ...] with [filters, channels / groups, ...]. The result's shape implies the high padding.
+  irdl.operation @conv {
+    %input = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %strides = irdl.any
+    %low = irdl.any
+    %dilations = irdl.any
+    irdl.operands(input: %input, weight: %weight)
+    irdl.results(result: %result)
+    irdl.attributes {"strides" = %strides, "low" = %low, "dilations" = %dilations}
+  }
+
+  // Windows over the last axes. Positions outside the input take no part.
+  irdl.operation @pool {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %combiner = irdl.base "#builtin.string"
+    %window = irdl.any
+    %strides = irdl.any
+    %low = irdl.any
+    %dilations = irdl.any
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"combiner" = %combiner, "window" = %window, "strides" = %strides, "low" = %low, "dilations" = %dilations}
+  }
+
+  // (x - mean) / sqrt(variance + epsilon), or x / sqrt(mean(x * x) + epsilon) unless centered.
+  irdl.operation @normalize {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %axes = irdl.any
+    %epsilon = irdl.base "#builtin.float"
+    %centered = irdl.base "#builtin.integer"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"axes" = %axes, "epsilon" = %epsilon, "centered" = %centered}
+  }
+  irdl.operation @softmax {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %axis = irdl.base "#builtin.integer"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"axis" = %axis}
+  }
+
+  // softmax(query key' * scale + mask) value, on [batch, heads, tokens, features]. Keys may have fewer heads.
+  // A query whose scores are all -inf gives zeros.
+  irdl.operation @attention {
+    %query = irdl.base "!builtin.tensor"
+    %key = irdl.base "!builtin.tensor"
+    %value = irdl.base "!builtin.tensor"
+    %mask = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %scale = irdl.base "#builtin.float"
+    %causal = irdl.base "#builtin.integer"
+    irdl.operands(query: %query, key: %key, value: %value, mask: %mask)
+    irdl.results(result: %result)
+    irdl.attributes {"scale" = %scale, "causal" = %causal}
+  }
+
+  // Element `i` is `input[i with indices[i] at axis]`. An index outside the axis is a run-time error.
+  irdl.operation @gather {
+    %input = irdl.base "!builtin.tensor"
+    %indices = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %axis = irdl.base "#builtin.integer"
+    irdl.operands(input: %input, indices: %indices)
+    irdl.results(result: %result)
+    irdl.attributes {"axis" = %axis}
+  }
+
+  // A copy of the input, into which `updates[i]` is combined at `i with indices[i] at axis`, in order.
+  irdl.operation @scatter {
+    %input = irdl.base "!builtin.tensor"
+    %indices = irdl.base "!builtin.tensor"
+    %updates = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %combiner = irdl.base "#builtin.string"
+    %axis = irdl.base "#builtin.integer"
+    irdl.operands(input: %input, indices: %indices, updates: %updates)
+    irdl.results(result: %result)
+    irdl.attributes {"combiner" = %combiner, "axis" = %axis}
+  }
+}

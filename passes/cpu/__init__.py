@@ -1,0 +1,1 @@
+"""Tiling, vectorisation and the calling convention for CPUs."""

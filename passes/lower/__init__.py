@@ -1,0 +1,1 @@
+"""From the graph dialect to fused kernels on buffers, for any target."""

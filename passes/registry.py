@@ -1,0 +1,56 @@
+"""What a pass is, and how the passes are found."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.passmanager import PassManager
+
+import aicomp.passes
+from aicomp.dialects.types import get_attribute, set_attributes
+from aicomp.target import Target, parse_target
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    summary: str
+    run: Callable[[ir.Operation], None]  # Changes a module in place.
+
+    def __call__(self, module: ir.Operation) -> None:
+        with module.context, ir.Location.unknown():
+            self.run(module)
+
+
+def define_pass(run: Callable[[ir.Operation], None]) -> Pass:
+    """The function's name is the pass's flag, and the first line of its docstring is its help."""
+    return Pass(run.__name__.replace("_", "-"), (run.__doc__ or "").partition("\n")[0], run)
+
+
+def upstream(pipeline: str) -> Pass:
+    """MLIR's own passes, in the syntax of `mlir-opt --pass-pipeline` inside `builtin.module(...)`."""
+    return Pass(pipeline, "", lambda module: PassManager.parse(f"builtin.module({pipeline})").run(module))
+
+
+def all_passes() -> dict[str, Pass]:
+    files = pkgutil.walk_packages(aicomp.passes.__path__, "aicomp.passes.")
+    values = [value for file in files for value in vars(importlib.import_module(file.name)).values()]
+    return {value.name: value for value in values if isinstance(value, Pass) and value.summary}
+
+
+def configure(module: ir.Operation, target: Target, disabled: frozenset[str] = frozenset()) -> None:
+    """Write the settings into the module, so that its text is all that a pass needs."""
+    with module.context:
+        set_attributes(module, target=target.name, threads=target.threads)
+        if disabled:
+            set_attributes(module, disabled=sorted(disabled))
+
+
+def target_of(module: ir.Operation) -> Target:
+    return parse_target(get_attribute(module, "target", "cpu"), get_attribute(module, "threads"))
+
+
+def is_enabled(module: ir.Operation, optimisation: str) -> bool:
+    return optimisation not in get_attribute(module, "disabled", ())

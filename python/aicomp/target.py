@@ -1,0 +1,103 @@
+"""The facts about the hardware that the passes decide by."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from aicomp.errors import CompileError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    triple: str
+    processor: str  # LLVM's name for it.
+    features: str  # LLVM's list, beyond those that the name implies.
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    threads: int  # How many to plan for. The code runs on any number.
+    is_host: bool = False
+
+    @property
+    def name(self) -> str:
+        return "cpu" if self.is_host else f"cpu:{self.processor}"
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    chip: str  # As in "sm_90a".
+    threads: int = 132  # Streaming multiprocessors.
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.chip}"
+
+
+Target = CpuTarget | CudaTarget
+
+# Vector bytes, vector registers, and the L1 and L2 caches of the smallest common processor of each family.
+_AVX512, _AVX2 = (64, 32, 32 * KIB, 1024 * KIB), (32, 16, 32 * KIB, 512 * KIB)
+_SSE, _NEON = (16, 16, 32 * KIB, 256 * KIB), (16, 32, 64 * KIB, 1024 * KIB)
+_FAMILIES = {
+    _AVX512: "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
+    "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    _AVX2: "x86-64-v3 haswell broadwell skylake alderlake raptorlake meteorlake arrowlake lunarlake sierraforest "
+    "znver1 znver2 znver3",
+    _SSE: "x86-64 x86-64-v2 nehalem westmere sandybridge ivybridge",
+    _NEON: "cortex-a72 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1 "
+    "apple-m1 apple-m2 apple-m3 apple-m4",
+}
+PROCESSORS = {name: family for family, names in _FAMILIES.items() for name in names.split()}
+CHIPS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
+
+
+def parse_target(name: str, threads: int | None = None) -> Target:
+    """`cpu` (this host), `cpu:<LLVM processor>`, `cuda` or `cuda:<chip>`. A target's `repr` holds all its facts."""
+    device, _, model = name.partition(":")
+    if device == "cuda" and model in (*CHIPS, ""):
+        return CudaTarget(model or "sm_90a", *([threads] if threads else []))
+    threads = threads or os.cpu_count() or 1
+    if name == "cpu":
+        return _host(threads)
+    if device == "cpu" and model in PROCESSORS:
+        triple = f"{'aarch64' if PROCESSORS[model] == _NEON else 'x86_64'}-unknown-linux-gnu"
+        return CpuTarget(triple, model, "", *PROCESSORS[model], threads)
+    raise CompileError(
+        f"unknown target {name!r}: use 'cpu', 'cuda', 'cpu:' with one of {', '.join(PROCESSORS)}, "
+        f"or 'cuda:' with one of {', '.join(CHIPS)}"
+    )
+
+
+@cache
+def _host(threads: int) -> CpuTarget:
+    import llvmlite.binding as llvm
+
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if triple.startswith("x86_64"):
+        family = _AVX512 if features.get("avx512bw") else _AVX2 if features.get("avx2") else _SSE
+    else:
+        family = _NEON
+    vector_bytes, registers, l1_bytes, l2_bytes = family
+    caches = _data_caches()
+    sizes = caches.get(1, l1_bytes), caches.get(2, l2_bytes)
+    return CpuTarget(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers, *sizes, threads, True)
+
+
+def _data_caches() -> dict[int, int]:
+    """Bytes by level, where the system tells."""
+    caches = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        files = [folder / name for name in ("type", "level", "size")]
+        if all(file.exists() for file in files):
+            kind, level, size = (file.read_text(encoding="ascii").strip() for file in files)
+            if kind != "Instruction" and size.endswith("K"):
+                caches[int(level)] = int(size[:-1]) * KIB
+    return caches
