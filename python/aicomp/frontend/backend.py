@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import private, progress
-from aicomp.frontend.capture import dynamo, graphs
+from aicomp.frontend.capture import dynamo, graphs, repairs
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import fake_value, placeholders
 from aicomp.frontend.options import Options
-from aicomp.frontend.plan import Code, OverlapError
+from aicomp.frontend.plan import Code
+from aicomp.frontend.host import OverlapError
 from aicomp.frontend.report import Compilation, Fallback, Journal, Report, refuse, user_line
 
 
@@ -36,6 +37,8 @@ def backend(
     module: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="aicomp", options={...})` takes the options of `aicomp.compile`."""
+    dynamo.unwrap_floats(module)
+    repairs.guard_what_dynamo_assumes(tuple)
     with progress.showing("a graph"):
         return _Graph(module, examples, Options.checked(**options or {}))
 
@@ -134,7 +137,7 @@ class _Graph:
 
 
 def _is_weight(node: fx.Node, example: Any) -> bool:
-    if not isinstance(example, Tensor) or not private.is_plain(example):
+    if not isinstance(fake_value(node), Tensor) or not private.is_plain(example):
         return False
     is_static = all(isinstance(size, int) for size in (*fake_value(node).shape, *fake_value(node).stride()))
     return is_static and (isinstance(example, torch.nn.Parameter) or "._buffers[" in dynamo.input_name(node))

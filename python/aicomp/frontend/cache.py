@@ -131,10 +131,14 @@ def _versions() -> tuple[str, ...]:
     return tuple(versions)
 
 
+def _load_code(data: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(data).replace(co_consts=constants)  # Dynamo's constants may be dtypes and the like.
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
-            return marshal.loads, (marshal.dumps(value),)
+            return _load_code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         if isinstance(value, private.Operator):
             return private.find_operator, (str(value),)
         return NotImplemented

@@ -11,7 +11,8 @@ from torch import nn
 from aicomp.frontend import cache, devices, private, progress
 from aicomp.frontend.guards import Mismatch
 from aicomp.frontend.options import Options
-from aicomp.frontend.plan import Code, OverlapError
+from aicomp.frontend.plan import Code
+from aicomp.frontend.host import OverlapError
 from aicomp.frontend.report import Compilation, Fallback, Journal, Report, refuse
 from aicomp.frontend.variant import Recipe, Variant
 from aicomp.frontend.warm import MISS

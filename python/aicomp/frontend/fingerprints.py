@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import re
 import sys
 import types
 from collections.abc import Sequence
@@ -70,6 +71,10 @@ class Describer:
             return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
         if isinstance(value, private.OPERATORS):
             return str(value)
+        if type(value).__module__ in ("typing", "logging"):
+            return repr(value)
+        if isinstance(value, re.Pattern):
+            return value.pattern, value.flags
         if type(value) is object:
             return "a sentinel"
         self.opaque.append(value)

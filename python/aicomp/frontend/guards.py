@@ -39,6 +39,7 @@ STEPS = {
     "length": "len({0})",
     "type": "type({0})",
     "call": "{0}()",
+    "constant": "{0}()",  # The function is declared to give the same throughout a process.
     "size": "{0}.size({1})",
     "stride": "{0}.stride({1})",
     "offset": "{0}.storage_offset()",

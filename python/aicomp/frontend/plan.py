@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aicomp.frontend import private
+from aicomp.frontend import host, private
 from aicomp.frontend.devices import device_for
 from aicomp.frontend.launch import CompiledPart, Launcher
 from aicomp.frontend.report import Fallback, Report
-from aicomp.frontend.weights import overlap
 
 # Takes the inputs of a graph that are not weights, and gives the outputs.
 Runner = Callable[..., Sequence[Any]]
@@ -25,10 +24,6 @@ class Code:
     bind: Callable[[Sequence[Tensor]], Runner]  # Takes the weights. The runner is good until they move or change.
     report: Callable[[], Report]
     launchers: tuple[Launcher, ...] = ()
-
-
-class OverlapError(Exception):
-    """An input that the graph writes to shares memory with another, and the plan assumed not. Nothing has run."""
 
 
 @dataclass(frozen=True)
@@ -63,31 +58,11 @@ class Plan:
         )
 
 
-def _conform(tensor: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """What PyTorch computed, laid out as the code that reads it was compiled to expect."""
-    if tensor.shape != sizes or tensor.dtype != dtype:
-        raise RuntimeError(
-            f"an operator gave a {tensor.dtype} tensor of size {list(tensor.shape)}, but its fake implementation "
-            f"promised {dtype} and {list(sizes)}"
-        )
-    if tensor.stride() == strides:
-        return tensor
-    if any(stride == 0 and size > 1 for size, stride in zip(sizes, strides, strict=True)):
-        distinct = tuple(size if stride else min(size, 1) for size, stride in zip(sizes, strides, strict=True))
-        return _conform(tensor[tuple(map(slice, distinct))], distinct, strides, dtype).expand(sizes)
-    return tensor.new_empty_strided(sizes, strides).copy_(tensor)
-
-
-def _require_apart(tensors: Sequence[object], written: Sequence[int]) -> None:
-    if overlap(tensors, written):
-        raise OverlapError
-
-
 _RUNTIME: dict[str, Any] = {
     "math": math,
     "torch": torch,
     "address": private.read_address,
     "autocast_disabled": private.autocast_disabled,
-    "conform": _conform,
-    "require_apart": _require_apart,
+    "conform": host.conform,
+    "require_apart": host.require_apart,
 }

@@ -1,6 +1,7 @@
 """The private parts of PyTorch that a warm call needs. Those for tracing are in `capture.dynamo` and `capture.fakes`."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,11 +81,15 @@ def mark_copy_on_write(tensor: Tensor) -> bool:
     return True
 
 
-def has_other_owners(tensor: Tensor) -> bool:
-    """Whether anything else, such as a DLPack capsule, holds on to the tensor's memory."""
+def has_other_owners(tensor: Tensor, aliases: Sequence[Tensor] = ()) -> bool:
+    """Whether anything but these tensors and their bases, such as a DLPack capsule, holds on to the memory."""
+    owners = {id(owner): owner for alias in (tensor, *aliases) for owner in (alias, alias._base) if owner is not None}
+    views = Counter(id(owner._base) for owner in owners.values())
+    # Autograd holds on to tensors too, but DLPack refuses those.
+    if any(owner._use_count() > 1 + views[key] and not owner.requires_grad for key, owner in owners.items()):
+        return True
     storage = tensor.untyped_storage()
-    # The tensor and the Python storage object are two owners. Autograd holds tensors too, but DLPack refuses those.
-    return bool(_C._storage_Use_Count(storage._cdata) > 2 or (tensor._use_count() > 1 and not tensor.requires_grad))
+    return bool(_C._storage_Use_Count(storage._cdata) > len(owners) + 1)  # One is the Python storage object.
 
 
 def move_to_own_memory(storage: Any) -> None:

@@ -6,7 +6,9 @@ array's, is compared with a copy instead.
 """
 
 import ctypes
+import gc
 import threading
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,12 +32,34 @@ def _mark_of(tensor: Tensor) -> int | None:
     return cell.value if cell is not None and private.is_copy_on_write(tensor) else None
 
 
+def _is_shared(tensor: Tensor) -> bool:
+    references = getattr(tensor.untyped_storage(), "_aicomp_aliases", ())
+    aliases = [alias for reference in references if (alias := reference()) is not None]
+    return private.has_other_owners(tensor, [alias for alias in aliases if _storage_id(alias) == _storage_id(tensor)])
+
+
+def _storage_id(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage())
+
+
+def _find_aliases(tensors: Sequence[Tensor]) -> None:
+    """A `state_dict` that is kept shares the weights' memory, but it writes through PyTorch, which is safe.
+    The search takes a tenth of a second, so each storage gets one."""
+    storages = [tensor.untyped_storage() for tensor in tensors if _mark_of(tensor) is None and _is_shared(tensor)]
+    fresh = [storage for storage in storages if storage.resizable() and not hasattr(storage, "_aicomp_aliases")]
+    found = {id(storage): vars(storage).setdefault("_aicomp_aliases", []) for storage in fresh}
+    known = set(map(id, tensors))
+    for item in gc.get_objects() if found else ():
+        if type(item) is Tensor and id(item) not in known and private.is_plain(item) and _storage_id(item) in found:
+            found[_storage_id(item)].append(weakref.ref(item))
+
+
 def _mark(tensor: Tensor) -> int | None:
     """The number of the tensor's mark, or None if a write could go unseen."""
     with _Marks.lock:
         if (mark := _mark_of(tensor)) is not None:
             return mark
-        if private.has_other_owners(tensor):
+        if _is_shared(tensor):
             return None
         storage = tensor.untyped_storage()
         if not storage.resizable():  # NumPy has seen it, or PyTorch did not allocate it.
@@ -87,6 +111,7 @@ class Watch:
     """The state of some weights at one moment. It does not keep them alive."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
+        _find_aliases(tensors)
         self._marks = [_mark(tensor) for tensor in tensors]
         self._count = -1
         # Where each mark is kept, and its number.
@@ -97,7 +122,7 @@ class Watch:
         ]
         self.addresses = [*map(private.read_address, tensors)]
         self._unmarked = [position for position, mark in enumerate(self._marks) if mark is None]
-        self._shared = [position for position in self._unmarked if private.has_other_owners(tensors[position])]
+        self._shared = [position for position in self._unmarked if _is_shared(tensors[position])]
         self._copies = [
             (self.addresses[position], ctypes.string_at(self.addresses[position], span_bytes(tensors[position])))
             for position in self._unmarked
@@ -121,7 +146,7 @@ class Watch:
         if not self._unmarked:
             self._count = count
             return True
-        if self._shared and not private.has_other_owners(tensors[self._shared[0]]):
+        if self._shared and not _is_shared(tensors[self._shared[0]]):
             return False  # It may be possible to mark it now.
         is_comparable = len(self._copies) == len(self._unmarked)
         return is_comparable and not any(_compare(address, copy, len(copy)) for address, copy in self._copies)

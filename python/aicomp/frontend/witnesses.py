@@ -38,7 +38,7 @@ class Witnesses:
 
     def cover(self, kind: str, start: Any, key: Any, value: Any) -> bool:
         """Whether, from now on, the step gives the same from `start` for as long as the snapshot holds."""
-        if kind in ("is", "is not None", "object", "module", "local"):
+        if kind in ("is", "is not None", "object", "module", "local", "constant"):
             return True
         if kind == "type":
             return self._type(start)

@@ -3,6 +3,7 @@
 import builtins
 import copy
 import random
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -12,21 +13,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, exc, pgo, symbolic_convert, utils
-from torch._dynamo import source as sources
-from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo import config, convert_frame, exc, pgo, utils
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 from torch.fx.experimental import _config as shape_config
 
+from aicomp.frontend.capture import repairs
 from aicomp.frontend.capture.retrace import placeholders
 
 _SETTINGS = {
-    "specialize_float": True,  # Otherwise a float that varies becomes a tensor, with another type promotion.
     "allow_unspec_int_on_nn_module": True,  # A module that counts its calls would be compiled for each count.
     "allow_rnn": True,
     "record_runtime_overhead": False,
-    "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # It misses `weight.data = other`.
     "guard_nn_modules_using_dict_tags": False,
 }
@@ -47,7 +45,9 @@ class CaptureError(Exception):
         frames = getattr(cause, "real_stack", None) or []
         self.stack_trace = "\n".join(f'File "{frame.filename}", line {frame.lineno}' for frame in frames)
         # Tracing met an exception, which eager PyTorch may well raise too.
-        self.may_be_users = not isinstance(cause, exc.Unsupported) or "exception" in lines[0].lower()
+        self.may_be_users = not isinstance(cause, exc.Unsupported) or bool(
+            re.search("exception|bind", lines[0].lower())
+        )
 
 
 @dataclass
@@ -84,6 +84,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
     found: dict[str, Any] = {"graph": None, "examples": [], "weights": {}, "graph_name": ""}
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        unwrap_floats(module)
         inputs = placeholders(module)
         origins = [node.meta["grapharg"].source for node in inputs]
         weights = {
@@ -126,8 +127,12 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
 @contextmanager
 def frame_settings() -> Iterator[None]:
     """For a call through `torch.compile`, which may trace any of its frames."""
-    with config.patch(_FRAME_SETTINGS), shape_config.patch(use_duck_shape=False):
-        yield
+    token = repairs.compiling_layers.set(True)
+    try:
+        with config.patch(_FRAME_SETTINGS), shape_config.patch(use_duck_shape=False):
+            yield
+    finally:
+        repairs.compiling_layers.reset(token)
 
 
 _FRAME_SETTINGS = _known(_SETTINGS | _NO_LIMITS)
@@ -165,16 +170,14 @@ def break_reason(module: fx.GraphModule) -> tuple[str, str] | None:
     return str(CaptureError(Exception(reason.reason))), stack
 
 
-def _globals_of(self: Any, name: str) -> tuple[Any, Any, Any]:
-    """Dynamo finds a function's globals by importing `__name__`. For code from `runpy` or `exec`, that fails or,
-    worse, finds the globals of another module."""
-    module = sys.modules.get(self.f_globals.get("__name__"))
-    if getattr(module, "__dict__", None) is self.f_globals or "torch_package" in self.f_globals.get("__name__", ""):
-        found: tuple[Any, Any, Any] = _imported_globals_of(self, name)
-        return found
-    source = sources.GlobalSource(self.output.install_global_by_id("___unnamed_scope", self.f_globals))
-    return self.f_globals, VariableBuilder(self, source)(self.f_globals), sources.DictGetItemSource(source, name)
-
-
-_imported_globals_of = symbolic_convert.InliningInstructionTranslator.get_globals_source_and_value
-symbolic_convert.InliningInstructionTranslator.get_globals_source_and_value = _globals_of  # type: ignore[method-assign]
+def unwrap_floats(module: fx.GraphModule) -> None:
+    """Dynamo passes a float that varies as a tensor, which the graph reads back. Has it pass the float instead."""
+    for node in placeholders(module):
+        argument, readers = node.meta.get("grapharg"), list(node.users)
+        if argument and argument.pass_arg_as_tensor and readers and all(user.target == "item" for user in readers):
+            argument.pass_arg_as_tensor = False
+            node.meta["example_value"] = readers[0].meta["example_value"]
+            for reader in readers:
+                reader.replace_all_uses_with(node)
+                module.graph.erase_node(reader)
+            module.recompile()

@@ -12,7 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -21,6 +21,7 @@ __all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 aten = torch.ops.aten
 _EARLY_KEYS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+unrecorded = _pop_mode_temporarily
 is_dense = is_non_overlapping_and_dense_or_false
 
 

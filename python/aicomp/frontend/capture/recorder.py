@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from aicomp import importer
-from aicomp.frontend import devices
-from aicomp.frontend.capture import fakes
+from aicomp.frontend import devices, host
+from aicomp.frontend.capture import fakes, floats
 from aicomp.frontend.capture.views import SPLITS, View, is_view
 
 aten = torch.ops.aten
@@ -112,9 +112,24 @@ class Recorder(fakes.TorchDispatchMode):
             self._view(self._entries[id(args[0])], View(func, args[1:], kwargs), result)
         elif id(result) in self._entries:
             pass  # It returned an argument, as dropout does in eval mode.
+        elif floats.has_floats(args, kwargs):
+            self._compute_with_floats(func, args, kwargs, result)
         elif _tensors(result) or fakes.returns_nothing(func) or func.namespace != "aten":
             self._compute(func, args, kwargs, result)
         return result
+
+    def _compute_with_floats(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        def as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
+            with fakes.unrecorded():
+                tensor = torch.empty((), dtype=dtype, device="cpu")
+            self._call(host.scalar, (number, dtype), {}, tensor).meta["host"] = BOOKKEEPING
+            return tensor
+
+        value = self._recording(floats.with_tensors, func, args, kwargs, result, as_tensor)
+        if value is None:
+            self._compute(func, *floats.compile_in((args, kwargs)), result)
+        else:
+            self._store(value, result, set())
 
     def _recording(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -202,7 +217,7 @@ class Recorder(fakes.TorchDispatchMode):
             if node is last:
                 break
             added.append(node)
-        if succeeded and not any("host" in node.meta for node in added):
+        if succeeded and all("host" not in node.meta or node.target is host.scalar for node in added):
             return True
         for node in added:
             self.graph.erase_node(node)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from aicomp.frontend import control_flow, private
+from aicomp.frontend import host, private
 from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.recorder import BOOKKEEPING, Recorder, UntraceableError
 
@@ -79,11 +79,11 @@ class _Interpreter(fx.Interpreter):
         if n.target is torch.ops.higher_order.cond:
             predicate, *branches, operands = self.fetch_args_kwargs_from_env(n)[0]
             branches = [_trace(branch, _fresh(operands), inputs_overlap=True) for branch in branches]
-            return self._control(control_flow.cond, (predicate, *branches, operands), n)
+            return self._control(host.cond, (predicate, *branches, operands), n)
         if n.target is torch.ops.higher_order.while_loop:
             *parts, carried, others = self.fetch_args_kwargs_from_env(n)[0]
             parts = [_trace(part, _fresh([*carried, *others]), inputs_overlap=True) for part in parts]
-            return self._control(control_flow.while_loop, (*parts, carried, others), n)
+            return self._control(host.while_loop, (*parts, carried, others), n)
         with self._recorder:
             return super().run_node(n)
 

@@ -1,6 +1,10 @@
 """Rewrites Dynamo's guards as our own, and adds those that it leaves out: hooks, and the methods that it inlined."""
 
 import builtins
+import enum
+import inspect
+import re
+import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +16,7 @@ from torch import nn
 
 from aicomp.frontend import private
 from aicomp.frontend.capture.dynamo import Captured
-from aicomp.frontend.fingerprints import Describer
+from aicomp.frontend.fingerprints import ATOMS, Describer
 from aicomp.frontend.guards import LOCALS, Fact, Guards, Held, Result, Step, take
 from aicomp.frontend.witnesses import is_mutable
 
@@ -115,6 +119,9 @@ class Translator:
 
     def finish(self) -> Guards:
         conditions = self._conditions()
+        constants = Describer()
+        constants.describe(self._captured.bytecode.co_consts)
+        self.is_portable &= not constants.opaque
         self.is_portable &= self._covers_traced_code()
         facts, describer = tuple(sorted(self._facts, key=lambda fact: fact.step)), Describer()
         expected = tuple(fact.observe(self._values[fact.step], describer) for fact in facts)
@@ -193,8 +200,14 @@ class Translator:
         if not hasattr(source, "base"):
             raise UnguardableError(f"it reads a {kind}")
         start = self._source(source.base)
-        if "NNModuleSource" in kinds:
+        if "NNModuleSource" in kinds or kind == "FloatTensorSource":
             return start
+        if kind == "CallMethodItemSource":
+            return (
+                start
+                if type(self._values[start]) is float
+                else self._step("call", self._step("attribute", start, "item"))
+            )
         if "AttrSource" in kinds or kind in ("GradSource", *_ATTRIBUTE_SOURCES):
             return self._step("attribute", start, _ATTRIBUTE_SOURCES.get(kind) or source.member)
         if kind == "GenericAttrSource":
@@ -226,6 +239,9 @@ class Translator:
         value = self._values[step]
         if name == "CLOSURE_MATCH" and isinstance(value, types.FunctionType):
             self._expect_function(step)
+        elif name == "ID_MATCH" and _is_traced_object(value):
+            self._expect(step, "identity")
+            self._expect(self._step("type", step))
         elif name in _VALUE_GUARDS or name == "CLOSURE_MATCH":
             self._expect(step)
         elif name in _STEP_GUARDS:
@@ -233,6 +249,8 @@ class Translator:
             self._expect(self._step(kind, step, arguments[argument] if argument else None))
         elif name == "DUPLICATE_INPUT":
             self._expect(self._step("is", step, Result(self._source(arguments["source_b"]))))
+        elif name == "TENSOR_MATCH" and type(value) is float:
+            self._expect(self._step("type", step))
         elif name == "TENSOR_MATCH":
             self._expect_tensor(step, self._captured.output.input_source_to_sizes_strides.get(source))
         elif name in ("TYPE_MATCH", "SEQUENCE_LENGTH", "DICT_KEYS_MATCH", "DICT_VERSION"):
@@ -257,8 +275,13 @@ class Translator:
     def _expect_function(self, step: int) -> None:
         self._expect(self._step("attribute", step, "__code__"))
         self._expect(self._step("attribute", step, "__globals__"), "identity")
-        # Dynamo calls such a function once and keeps the result, which may differ in another process.
-        self.is_portable &= not getattr(self._values[step], "_dynamo_marked_constant", False)
+        function = self._values[step]
+        if getattr(function, "_dynamo_marked_constant", False):
+            # Dynamo called it once and kept the result, which may differ in another process.
+            if inspect.signature(function).parameters or type(function()) not in ATOMS:
+                self.is_portable = False
+            else:
+                self._expect(self._step("constant", step))
 
     def _expect_methods(self, step: int) -> None:
         """The methods that were traced, and that nothing has come to override them."""
@@ -304,23 +327,44 @@ class Translator:
         )
 
     def _conditions(self) -> tuple[str, ...]:
-        shapes = self._captured.output.shape_env
-        tracked = shapes.tracked_fakes if shapes.var_to_range else []
-        if not tracked:
+        shapes, sources = self._captured.output.shape_env, []
+        if not shapes.var_to_range:
             return ()
+
+        def mention(source: Any) -> str:
+            sources.append(source)
+            return f"source{len(sources) - 1}"
+
         (code,) = shapes.produce_guards_verbose(
-            [item.fake for item in tracked],
-            [item.source for item in tracked],
-            input_contexts=[item.symbolic_context for item in tracked],
-            source_ref=lambda source: f"v{self.locate(source)}",
+            [item.fake for item in shapes.tracked_fakes],
+            [item.source for item in shapes.tracked_fakes],
+            input_contexts=[item.symbolic_context for item in shapes.tracked_fakes],
+            source_ref=mention,
             ignore_static=True,
             langs=("python",),
         )
-        return tuple(code.exprs)
+        conditions = []
+        for condition in code.exprs:
+            if number := re.fullmatch(r"not math.isnan\(source(\d+)\)", condition):
+                source = sources[int(number[1])]
+                if _kinds(source)[0] == "CallMethodItemSource" and _kinds(source.base)[0] != "FloatTensorSource":
+                    continue  # Dynamo gives a symbol to each tensor of one number, even if nothing reads it.
+                condition = f"math.isfinite(source{number[1]})"  # SymPy takes `x - x` for 0.
+            conditions.append(re.sub(r"source(\d+)", lambda it: f"v{self.locate(sources[int(it[1])])}", condition))
+        return tuple(dict.fromkeys(conditions))
 
 
 def _freedom(numbers: Iterable[Any]) -> tuple[bool, ...]:
     return tuple(isinstance(number, torch.SymInt) and not number.node.expr.is_number for number in numbers)
+
+
+def _is_traced_object(value: Any) -> bool:
+    """Whether Dynamo guards whatever it reads of this object, so that only its class and identity are left."""
+    kind = type(value)
+    if kind in (dict, list) or isinstance(value, nn.Module):
+        return True
+    is_foreign = kind.__module__.partition(".")[0] not in ("torch", *sys.stdlib_module_names)
+    return is_foreign and all(map(is_mutable, kind.__mro__[:-1])) and not isinstance(value, enum.Enum)
 
 
 def _inner_function(item: Any) -> str | None:

@@ -1,0 +1,83 @@
+"""Corrections to TorchDynamo, for the places where it would run stale code or leave layers uncompiled."""
+
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch._dynamo import source, trace_rules
+from torch._dynamo.guards import install_guard
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
+from torch._dynamo.variables.builder import VariableBuilder
+
+from aicomp.frontend import private
+
+# While it is set, a layer of `torch.nn` that Python code calls between graph breaks is compiled too.
+compiling_layers: ContextVar[bool] = ContextVar("compiling_layers", default=False)
+_LAYERS = str(Path(nn.modules.__file__).parent)
+
+
+def _is_skipped(code: Any, *args: Any, **kwargs: Any) -> bool:
+    is_forward = isinstance(code, types.CodeType) and code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
+    return not (is_forward and compiling_layers.get()) and _dynamo_is_skipped(code, *args, **kwargs)
+
+
+def _globals_of(self: Any, name: str) -> Any:
+    """Dynamo finds a function's globals by importing `__name__`. For code from `runpy` or `exec`, that fails or,
+    worse, finds the globals of another module."""
+    module_name = self.f_globals.get("__name__", "")
+    if getattr(sys.modules.get(module_name), "__dict__", None) is self.f_globals or "torch_package" in module_name:
+        return _dynamo_globals_of(self, name)
+    scope = source.GlobalSource(self.output.install_global_by_id("___unnamed_scope", self.f_globals))
+    return self.f_globals, VariableBuilder(self, scope)(self.f_globals), source.DictGetItemSource(scope, name)
+
+
+_dynamo_is_skipped, trace_rules.check = trace_rules.check, _is_skipped
+_dynamo_globals_of = InliningInstructionTranslator.get_globals_source_and_value
+InliningInstructionTranslator.get_globals_source_and_value = _globals_of  # type: ignore[method-assign]
+
+
+def guard_what_dynamo_assumes(settings: Callable[[], object]) -> None:
+    """Called from a backend: has the frame compiled again if the settings, a hook or an inlined method changes."""
+    try:
+        output = InstructionTranslator.current_tx().output
+    except AttributeError:
+        return  # The graph is not Dynamo's.
+    traced = {id(code) for code in output.traced_code}
+    classes = {type(value) for value in output.side_effects.keepalive}
+    methods = [(kind, name, _code(kind, name)) for kind in classes for name in set(_traced_names(kind, traced))]
+    expected = settings(), _global_hook_counts()
+
+    def holds(_: Any) -> bool:
+        is_same = (settings(), _global_hook_counts()) == expected
+        return is_same and all(_code(kind, name) is code for kind, name, code in methods)
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(holds, ["a method, a global hook or a setting changed"], None)
+
+    install_guard(source.GlobalStateSource().make_guard(add))
+    for guard in list(output.guards):
+        if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT":  # By default it checks nothing.
+            install_guard(guard.originating_source.make_guard(lambda builder, it: builder.SEQUENCE_LENGTH(it)))
+
+
+def _global_hook_counts() -> list[int]:
+    return [len(getattr(nn.modules.module, f"_global{table}")) for table in private.HOOK_TABLES]
+
+
+def _code(kind: type, name: str) -> Any:
+    item = getattr(kind, name, None)
+    return getattr(item.fget if type(item) is property else item, "__code__", None)
+
+
+def _traced_names(kind: type, traced: set[int]) -> Iterator[str]:
+    for base in kind.__mro__:
+        for name, item in vars(base).items():
+            if (
+                isinstance(item, types.FunctionType | property | staticmethod | classmethod)
+                and id(_code(base, name)) in traced
+            ):
+                yield name
