@@ -102,7 +102,29 @@ def floor_divide(x: Scalar, y: Scalar) -> Scalar:
     return select(y.equals(0), x / y, signed)
 
 
-_LIBRARY = "exp log tanh erf sqrt sin cos floor ceil trunc log1p expm1 tan asin acos atan sinh cosh asinh acosh atanh"
+def power(x: Scalar, y: Scalar) -> Scalar:
+    if x.dtype.is_float:
+        return apply("math.powf", x, y)
+    result, square = x.like(1), x
+    for bit in range(x.dtype.bits):
+        result, square = select((y >> bit & 1).differs(0), result * square, result), square * square
+    return select((y < 0) & abs(x).differs(1), x.like(0), result)
+
+
+def _shift(x: Scalar, y: Scalar, is_left: bool) -> Scalar:
+    """A count that is negative or too large shifts all the bits out, where hardware would wrap it."""
+    last = x.dtype.bits - 1
+    fits = (y >= 0) & (y <= last)
+    count = select(fits, y, last)
+    if is_left or not x.dtype.is_signed:
+        return select(fits, x << count if is_left else x >> count, 0)
+    return x >> count
+
+
+_LIBRARY = (
+    "exp exp2 expm1 log log2 log10 log1p erf erfc sqrt floor ceil trunc "
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+)
 
 UNARY: dict[str, Function] = {
     **{name: Function(_math(name), _floats) for name in _LIBRARY.split()},
@@ -126,7 +148,7 @@ BINARY: dict[str, Function] = {
     "div": Function(Scalar.__truediv__, _floats),
     "max": Function(maximum, _anything),
     "min": Function(minimum, _anything),
-    "pow": Function(_math("powf"), _floats),
+    "pow": Function(power, _numbers),
     "atan2": Function(_math("atan2"), _floats),
     "copysign": Function(_math("copysign"), _floats),
     "floor_divide": Function(floor_divide, _numbers),
@@ -136,6 +158,8 @@ BINARY: dict[str, Function] = {
     "and": Function(Scalar.__and__, _bits),
     "or": Function(Scalar.__or__, _bits),
     "xor": Function(Scalar.__xor__, _bits),
+    "shift_left": Function(partial(_shift, is_left=True), _bits),
+    "shift_right": Function(partial(_shift, is_left=False), _bits),
     "eq": Function(Scalar.equals, _anything),
     "ne": Function(Scalar.differs, _anything),
     "lt": Function(Scalar.__lt__, _anything),

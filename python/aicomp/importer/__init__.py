@@ -1,0 +1,6 @@
+"""From a functional graph of ATen operators to the graph dialect."""
+
+from aicomp.importer.convert import import_graph, why_unsupported
+from aicomp.importer.decompose import decompositions
+
+__all__ = ["decompositions", "import_graph", "why_unsupported"]

@@ -1,0 +1,155 @@
+"""Reading and writing at positions that are data. A position outside its axis makes the call fail."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aicomp.dialects import elementwise, graph
+from aicomp.dtypes import DType
+from aicomp.importer.array import Array, Operand, common_shape, full, number, replace, where
+from aicomp.importer.registry import Call, converts, require
+from aicomp.symbolic import Expr
+
+_COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+def _with_axis(x: Array) -> Array:
+    return x.reshape(x.shape or [1])
+
+
+def _wrapped(places: Array, size: Expr) -> Array:
+    places = places.to(DType.int64)
+    return where(places < 0, places + size, places)
+
+
+@converts("embedding")
+def embedding(call: Call, table: Array, ids: Array, *_: Any) -> Array:
+    return table.take(0, ids)
+
+
+@converts("index_select")
+def index_select(call: Call, x: Array, dim: int, places: Array) -> Array:
+    return _with_axis(x).take(x.axis(dim), _with_axis(places))
+
+
+@converts("gather")
+def gather(call: Call, x: Array, dim: int, places: Array, sparse_gradient: bool) -> Array:
+    return _with_axis(x).gather(x.axis(dim), _with_axis(places))
+
+
+@converts("take")
+def take(call: Call, x: Array, places: Array) -> Array:
+    return x.reshape([x.size]).take(0, _wrapped(places, x.size))
+
+
+class _Selection:
+    """NumPy's advanced indexing, as one index into one axis: the indexed axes are brought together and merged."""
+
+    def __init__(self, x: Array, indices: Sequence[Array | None]) -> None:
+        given = {axis: places for axis, places in enumerate(indices) if places is not None}
+        require(all(places.dtype.bits > 8 for places in given.values()), "it selects by a mask")
+        axes, others = list(given), [axis for axis in range(x.rank) if axis not in given]
+        self.axis = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        self.order = [*others[: self.axis], *axes, *others[self.axis :]]
+        self.gathered = x.permute(self.order)
+        shape = self.gathered.shape
+        self.merged = self.gathered.reshape((*shape[: self.axis], x.count(axes), *shape[self.axis + len(axes) :]))
+        wrapped = [_wrapped(places, x.shape[axis]) for axis, places in given.items()]
+        self.places = wrapped[0]
+        if len(wrapped) > 1:
+            is_inside, flat = full(True, (), DType.bool), number(0, DType.int64)
+            for axis, places in zip(axes, wrapped, strict=True):
+                is_inside &= (places >= 0) & (places < x.shape[axis])
+                flat = flat * x.shape[axis] + places
+            self.places = where(is_inside, flat, -1).fit(common_shape(*wrapped))
+
+    def restore(self, merged: Array) -> Array:
+        return merged.reshape(self.gathered.shape).permute([self.order.index(axis) for axis in sorted(self.order)])
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def index(call: Call, x: Array, indices: Sequence[Array | None]) -> Array:
+    selection = _Selection(x, indices)
+    return selection.merged.take(selection.axis, selection.places)
+
+
+def scatter_into(call: Call, x: Array, axis: int, places: Array, updates: Operand, combiner: str) -> Array:
+    """The updates are cut, or broadcast, to the shape of the places."""
+    if not places.size:
+        return x
+    x, places = _with_axis(x), _with_axis(places).to(DType.int64)
+    updates = number(updates, x.dtype).fit(places.shape)
+    if combiner != "replace":
+        x, updates = x.wide, updates.wide
+    return Array(graph.scatter(x.value, places.value, updates.value, combiner, axis))
+
+
+def _scatter_slices(call: Call, x: Array, axis: int, places: Array, updates: Operand, combiner: str) -> Array:
+    """The inverse of `take`."""
+    x = _with_axis(x)
+    shape = replace(x.shape, axis, places.size)
+    if not places.size:
+        return x
+    updates = number(updates, x.dtype).fit(replace(x.shape, axis, *places.shape)).reshape(shape)
+    return scatter_into(call, x, axis, places.spread(axis, x.rank).fit(shape), updates, combiner)
+
+
+@converts("index_put _unsafe_index_put")
+def index_put(call: Call, x: Array, indices: Sequence[Array | None], values: Array, accumulates: bool) -> Array:
+    *skipped, last = indices
+    if last is not None and last.dtype == DType.bool and all(item is None for item in skipped) and values.size == 1:
+        mask = last.reshape((*last.shape, *[1] * (x.rank - len(skipped) - last.rank)))
+        value = values.reshape(()).to(x.dtype)
+        return where(mask, (x + value).to(x.dtype) if accumulates else value, x)
+    selection = _Selection(x, indices)
+    rank = selection.merged.rank - 1 + selection.places.rank
+    values = values.reshape(values.shape[max(values.rank - rank, 0) :])
+    combiner = "add" if accumulates else "replace"
+    return selection.restore(
+        _scatter_slices(call, selection.merged, selection.axis, selection.places, values, combiner)
+    )
+
+
+@converts("index_add")
+def index_add(call: Call, x: Array, dim: int, places: Array, source: Array, alpha: Operand) -> Array:
+    source = source.scaled(number(alpha, source.dtype.widened) if isinstance(alpha, Array) else alpha)
+    return _scatter_slices(call, x, x.axis(dim), _with_axis(places), source, "add")
+
+
+@converts("index_copy")
+def index_copy(call: Call, x: Array, dim: int, places: Array, source: Array) -> Array:
+    return _scatter_slices(call, x, x.axis(dim), _with_axis(places), source, "replace")
+
+
+@converts("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(call: Call, x: Array, dim: int, places: Array, value: Operand) -> Array:
+    places = _wrapped(_with_axis(places), _with_axis(x).shape[dim])
+    return _scatter_slices(call, x, x.axis(dim), places, value, "replace")
+
+
+@converts("scatter.src scatter.value scatter.reduce scatter.value_reduce")
+def scatter(call: Call, x: Array, dim: int, places: Array, source: Operand, reduction: str | None = None) -> Array:
+    return scatter_into(call, x, x.axis(dim), places, source, _COMBINERS[reduction] if reduction else "replace")
+
+
+@converts("scatter_add")
+def scatter_add(call: Call, x: Array, dim: int, places: Array, source: Array) -> Array:
+    return scatter_into(call, x, x.axis(dim), places, source, "add")
+
+
+@converts("scatter_reduce.two")
+def scatter_reduce(call: Call, x: Array, dim: int, places: Array, source: Array, *options: Any) -> Array:
+    reduction, includes_self = options
+    axis, combiner = x.axis(dim), _COMBINERS[reduction]
+    if not includes_self:
+        x = scatter_into(call, x, axis, places, elementwise.identity(combiner, x.dtype).data, "replace")
+    result = scatter_into(call, x, axis, places, source, combiner)
+    if reduction != "mean":
+        return result
+    count = scatter_into(call, full(includes_self, x.shape, DType.int64), axis, places, 1, "add").maximum(1)
+    return result.apply("div" if x.dtype.is_float else "floor_divide", count.to(result.dtype.widened))
+
+
+@converts("index_reduce")
+def index_reduce(call: Call, x: Array, dim: int, places: Array, source: Array, *options: Any) -> Array:
+    source = _with_axis(source)
+    return scatter_reduce(call, x, dim, places.spread(x.axis(dim), source.rank).fit(source.shape), source, *options)

@@ -1,0 +1,116 @@
+"""Softmax, and the layer, group, RMS and batch norms."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from aicomp.dialects import graph
+from aicomp.importer.array import Array, where
+from aicomp.importer.ops.reductions import axes_of, moments
+from aicomp.importer.registry import Call, Results, converts, require
+from aicomp.symbolic import Size
+
+
+@converts("_softmax")
+def softmax(call: Call, x: Array, dim: int, *_: Any) -> Array:
+    return Array(graph.softmax(x.wide.reshape(x.shape or [1]).value, x.axis(dim)))
+
+
+@converts("_safe_softmax")
+def safe_softmax(call: Call, x: Array, dim: int, dtype: Any) -> Array:
+    x = x.to(call.dtype)
+    return where(x.reduce("max", axes_of(x, dim)).equals(-math.inf), 0, softmax(call, x, dim))
+
+
+@converts("_log_softmax")
+def log_softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
+    axes = axes_of(x, dim)
+    shifted = x - x.reduce("max", axes)
+    return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
+
+
+def _normalize(x: Array, axes: Sequence[int], epsilon: float, centered: bool = True) -> Array:
+    require(isinstance(epsilon, int | float), "its epsilon depends on a size")
+    return Array(graph.normalize(x.wide.value, tuple(axes), float(epsilon), centered))
+
+
+def _statistics(x: Array, axes: Sequence[int], epsilon: float) -> Results:
+    """The mean, and one over the standard deviation."""
+    both = cache(lambda: moments(x, axes))
+    return lambda: both()[1], lambda: (both()[0] + epsilon).apply("rsqrt")
+
+
+def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def _by_channel(x: Array, *vectors: Array | None) -> list[Array | None]:
+    return [None if vector is None else vector.spread(1, x.rank) for vector in vectors]
+
+
+@converts("native_layer_norm")
+def layer_norm(
+    call: Call, x: Array, shape: Sequence[Size], weight: Array | None, bias: Array | None, epsilon: float
+) -> Results:
+    axes = range(x.rank - len(shape), x.rank)
+    return lambda: _affine(_normalize(x, axes, epsilon), weight, bias), *_statistics(x, axes, epsilon)
+
+
+@converts("_fused_rms_norm")
+def rms_norm(call: Call, x: Array, shape: Sequence[Size], weight: Array | None, epsilon: float | None) -> Results:
+    axes = range(x.rank - len(shape), x.rank)
+    small = 2.0 ** (-52 if x.dtype.bits == 64 else -23) if epsilon is None else epsilon
+    result = _affine(_normalize(x, axes, small, centered=False), weight, None)
+    return result, lambda: ((x * x).mean(axes) + small).apply("rsqrt")
+
+
+@converts("native_group_norm")
+def group_norm(call: Call, x: Array, weight: Array | None, bias: Array | None, *rest: Any) -> Results:
+    groups, epsilon = rest[-2:]
+    grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    axes = range(2, grouped.rank)
+    result = _affine(_normalize(grouped, axes, epsilon).reshape(x.shape), *_by_channel(x, weight, bias))
+    return result, *_statistics(grouped, axes, epsilon)
+
+
+@converts("_native_batch_norm_legit_no_training _batch_norm_no_update")
+def frozen_batch_norm(
+    call: Call, x: Array, weight: Any, bias: Any, mean: Array, variance: Array, momentum: float, epsilon: float
+) -> Results:
+    dtype = x.dtype.widened
+    inverse = (variance.to(dtype) + epsilon).apply("rsqrt")
+    scale = _affine(inverse, weight, None)
+    shift = _affine(-(mean.to(dtype) * scale), None, bias)
+    return _affine(x.wide, *_by_channel(x, scale, shift)), mean, inverse
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def batch_norm_without_history(
+    call: Call, x: Array, weight: Any, bias: Any, training: bool, momentum: float, epsilon: float
+) -> Results:
+    axes = [0, *range(2, x.rank)]
+    return _affine(_normalize(x, axes, epsilon), *_by_channel(x, weight, bias)), *_statistics(x, axes, epsilon)
+
+
+@converts("native_batch_norm cudnn_batch_norm")
+def batch_norm(call: Call, x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Results:
+    training, momentum, epsilon = rest
+    if not training:
+        return frozen_batch_norm(call, x, weight, bias, mean, variance, momentum, epsilon)
+    require(mean is None, "it updates its running statistics in place")
+    return batch_norm_without_history(call, x, weight, bias, *rest)
+
+
+@converts("_native_batch_norm_legit_functional")
+def updating_batch_norm(call: Call, x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Results:
+    training, momentum, epsilon = rest
+    if not training:
+        return *frozen_batch_norm(call, x, weight, bias, mean, variance, momentum, epsilon), mean, variance
+    latest = moments(x, [0, *range(2, x.rank)], correction=1)[::-1]
+    updated = [
+        new.reshape(old.shape).to(old.dtype.widened) * momentum + old * (1 - momentum)
+        for old, new in zip((mean, variance), latest, strict=True)
+    ]
+    return *batch_norm_without_history(call, x, weight, bias, *rest), *updated

@@ -1,0 +1,29 @@
+"""Matrix products."""
+
+from aicomp.importer.array import Array, Operand, number
+from aicomp.importer.registry import Call, converts
+
+
+@converts("mm bmm mv dot vdot")
+def multiply(call: Call, x: Array, y: Array) -> Array:
+    if y.rank > 1:
+        return x @ y
+    rows = x if x.rank > 1 else x.reshape((1, x.size))
+    return (rows @ y.reshape((y.size, 1))).reshape(x.shape[:-1])
+
+
+@converts("addmm baddbmm addmv")
+def multiply_and_add(call: Call, bias: Array, x: Array, y: Array, beta: Operand, alpha: Operand) -> Array:
+    return _combine(bias, multiply(call, x, y), beta, alpha)
+
+
+@converts("addbmm")
+def sum_of_products(call: Call, bias: Array, x: Array, y: Array, beta: Operand, alpha: Operand) -> Array:
+    return _combine(bias, (x @ y).reduce("add", [0]).reshape(call.shape), beta, alpha)
+
+
+def _combine(bias: Array, product: Array, beta: Operand, alpha: Operand) -> Array:
+    beta, alpha = (number(factor, product.dtype) if isinstance(factor, Array) else factor for factor in (beta, alpha))
+    # A factor of 0 drops its term, with any NaN in it.
+    product = product.like(0).fit(product.shape) if alpha == 0 else product.scaled(alpha)
+    return product if beta == 0 else product + bias.to(product.dtype).scaled(beta)

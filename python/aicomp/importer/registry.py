@@ -1,0 +1,66 @@
+"""What a converter is, and the table of them.
+
+A converter takes a `Call` and then the operator's arguments in the order of its schema, defaults included. Tensors
+and floats that come from sizes arrive as `Array`s, and integers that come from sizes as `Expr`s. It gives a result, or
+a tuple in which a function stands for a result that is seldom used. The caller casts each result to the type that
+eager PyTorch gives it, and never asks for one that is empty.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from aicomp.dtypes import DType
+from aicomp.errors import UnsupportedError
+from aicomp.importer.array import Array
+from aicomp.importer.sizes import Sizes
+from aicomp.symbolic import Shape
+
+Results = Sequence[Array | Callable[[], Array]]
+Converter = TypeVar("Converter", bound=Callable[..., Array | Results])
+CONVERTERS: dict[str, Callable[..., Array | Results]] = {}
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an operator. `examples` and `results` are its arguments and its results, on fake tensors."""
+
+    sizes: Sizes
+    examples: Sequence[Any]
+    results: Sequence[Any]
+
+    @property
+    def shape(self) -> Shape:
+        return self.sizes.shape(self.results[0].shape)
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.results[0].dtype)
+
+    @property
+    def is_cpu(self) -> bool:
+        return bool(self.results[0].device.type == "cpu")
+
+
+def converts(names: str) -> Callable[[Converter], Converter]:
+    """The names are like "relu", "add.Tensor" or "prims::iota"."""
+
+    def register(converter: Converter) -> Converter:
+        for name in names.split():
+            CONVERTERS[name if "::" in name else f"aten::{name}"] = converter
+        return converter
+
+    return register
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    require(dtype in _DTYPES, f"there are no kernels for {dtype}")
+    return _DTYPES[dtype]
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnsupportedError(reason)
