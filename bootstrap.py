@@ -1,0 +1,60 @@
+"""Sets up .venv in this checkout, and runs an example, the tests or all checks in it. It needs only Python."""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+TORCH = "torch==2.13.0"  # The release that the project is developed on.
+
+LINT = [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]]
+TEST = [["-c", "import lit.main; lit.main.main()", "-sv", "test"], ["-m", "pytest", "-q", "--numprocesses=auto"]]
+# For each task: what to install, and the arguments of each run of Python.
+TASKS = {
+    "example": (".", [["examples/quickstart.py"]]),
+    "test": (".[dev]", TEST),
+    "check": (".[dev]", LINT + TEST),
+}
+
+
+def set_up(requirement: str) -> Path:
+    """The environment's interpreter. Nothing is installed again until pyproject.toml changes."""
+    python = ENVIRONMENT / "bin" / "python"
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {requirement}".encode()).hexdigest()
+    stamp = ENVIRONMENT / f"installed-{digest[:16]}"
+    if not stamp.exists():
+        print(f"Setting up {ENVIRONMENT}", flush=True)
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
+        install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", TORCH, "--editable", requirement]
+        if subprocess.run(install, cwd=ROOT).returncode:
+            sys.exit("pip could not install aicomp: see its message above")
+        stamp.touch()
+    return python
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--here", action="store_true", help="use this interpreter's packages, and install nothing")
+    options = parser.parse_args()
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"aicomp needs Python 3.11 or later, and this is {sys.version.split()[0]}")
+    requirement, runs = TASKS[options.task]
+    python = sys.executable if options.here else set_up(requirement)
+    path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
+    failed = []
+    for arguments in runs:
+        print("$ python", *arguments, flush=True)
+        if subprocess.run([str(python), *arguments], cwd=ROOT, env=os.environ | {"PYTHONPATH": path}).returncode:
+            failed.append(" ".join(arguments))
+    if failed:
+        sys.exit("Failed: " + "; ".join(failed))
+
+
+if __name__ == "__main__":
+    main()
