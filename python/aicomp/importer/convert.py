@@ -35,7 +35,7 @@ def import_graph(graph: fx.Graph, weights: Collection[int] = ()) -> tuple[ir.Mod
     sizes = Sizes()
     placeholders = enumerate(graph.find_nodes(op="placeholder"))
     inputs = {node: position in weights for position, node in placeholders if isinstance(node.meta["val"], Tensor)}
-    outputs = graph.output_node().args[0]
+    outputs: Any = graph.output_node().args[0]
     calls = [node for node in graph.nodes if node.op == "call_function" and not isinstance(_example(node), _SYMBOLIC)]
     # The function's signature needs the number of symbols before its body is built.
     strides = {node: _strides(sizes, node.meta["val"]) for node in (*inputs, *outputs)}
@@ -46,9 +46,9 @@ def import_graph(graph: fx.Graph, weights: Collection[int] = ()) -> tuple[ir.Mod
         values: dict[fx.Node, Any] = dict(zip(inputs, map(Array, arguments), strict=True))
         for node in calls:
             if node.target is operator.getitem:
-                source, position = node.args
+                (source,) = node.all_input_nodes
                 with _location(source):
-                    values[node] = values[source][position]() if node.users else None
+                    values[node] = values[source][node.args[1]]() if node.users else None
             else:
                 with _location(node):
                     values[node] = _convert(node, sizes, values)

@@ -28,5 +28,5 @@ def _is_wanted(op: Any) -> bool:
 def _attempt(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
-    except (RuntimeError, AssertionError, TypeError, ValueError, IndexError):
+    except Exception:  # PyTorch then runs the operator itself, and raises if the arguments are at fault.
         return NotImplemented

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from aicomp.dtypes import DType
 from aicomp.errors import UnsupportedError
@@ -43,6 +44,19 @@ class Call:
     @property
     def is_cpu(self) -> bool:
         return bool(self.results[0].device.type == "cpu")
+
+    @property
+    def common_dtype(self) -> DType:
+        """The type that the first two arguments are promoted to."""
+        stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+        with _disable_current_modes():
+            operands: list[Any] = [
+                torch.empty([0] * min(item.dim(), 1), dtype=item.dtype, device="meta")
+                if isinstance(item, torch.Tensor)
+                else stand_ins.get(type(item), item)
+                for item in self.examples[:2]
+            ]
+            return dtype_of(torch.result_type(*operands))
 
 
 def converts(names: str) -> Callable[[Converter], Converter]:

@@ -20,8 +20,10 @@ _FLOAT_FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Min": lambda *values: reduce(Array.minimum, values),
     "ToFloat": lambda value: value,
     "OpaqueUnaryFn_sqrt": lambda value: value.apply("sqrt"),
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], Array.__truediv__),
-    **dict.fromkeys(["Pow", "FloatPow"], lambda base, exponent: base.apply("pow", exponent)),
+    "IntTrueDiv": Array.__truediv__,
+    "FloatTrueDiv": Array.__truediv__,
+    "Pow": lambda base, exponent: base.apply("pow", exponent),
+    "FloatPow": lambda base, exponent: base.apply("pow", exponent),
 }
 
 

@@ -5,11 +5,13 @@ from aicomp.importer.ops import (  # noqa: F401
     convolution,
     creation,
     indexing,
+    layers,
     normalization,
     pointwise,
     pooling,
     products,
     reductions,
     resize,
+    sorting,
     views,
 )

@@ -10,7 +10,7 @@ from aicomp.importer.ops.reductions import log_sum_exp
 from aicomp.importer.registry import Call, Results, converts, require
 
 
-def _attend(
+def attend(
     call: Call, operands: tuple[Array, ...], mask: Array | None, dropout: float, causal: bool, scale: Any
 ) -> Any:
     """The result, and a function for the logarithm of each row's total."""
@@ -46,7 +46,7 @@ def _attend(
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def flash_on_cpu(call: Call, *arguments: Any) -> Results:
     dropout, causal, mask, scale = arguments[3:]
-    result, totals = _attend(call, arguments[:3], mask, dropout, causal, scale)
+    result, totals = attend(call, arguments[:3], mask, dropout, causal, scale)
     return result, totals
 
 
@@ -67,11 +67,11 @@ def flash_on_cuda(call: Call, *arguments: Any) -> Results:
     query, key = arguments[:2]
     require(not debug, "it returns its weights")
     require(not causal or call.sizes.equal(query.shape[2], key.shape[2]), "its causal mask starts from the last token")
-    return _on_cuda(call, *_attend(call, arguments[:3], None, dropout, causal, scale))
+    return _on_cuda(call, *attend(call, arguments[:3], None, dropout, causal, scale))
 
 
 @converts("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
 def masked_on_cuda(call: Call, *arguments: Any) -> Results:
     mask, _, dropout, causal, *debug, scale = arguments[3:]
     require(not any(debug), "it returns its weights")
-    return _on_cuda(call, *_attend(call, arguments[:3], mask, dropout, causal, scale))
+    return _on_cuda(call, *attend(call, arguments[:3], mask, dropout, causal, scale))

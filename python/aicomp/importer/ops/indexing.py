@@ -6,6 +6,7 @@ from typing import Any
 from aicomp.dialects import elementwise, graph
 from aicomp.dtypes import DType
 from aicomp.importer.array import Array, Operand, common_shape, full, number, replace, where
+from aicomp.importer.ops.reductions import scan
 from aicomp.importer.registry import Call, converts, require
 from aicomp.symbolic import Expr
 
@@ -72,7 +73,7 @@ def index(call: Call, x: Array, indices: Sequence[Array | None]) -> Array:
     return selection.merged.take(selection.axis, selection.places)
 
 
-def scatter_into(call: Call, x: Array, axis: int, places: Array, updates: Operand, combiner: str) -> Array:
+def scatter_into(x: Array, axis: int, places: Array, updates: Operand, combiner: str) -> Array:
     """The updates are cut, or broadcast, to the shape of the places."""
     if not places.size:
         return x
@@ -83,14 +84,14 @@ def scatter_into(call: Call, x: Array, axis: int, places: Array, updates: Operan
     return Array(graph.scatter(x.value, places.value, updates.value, combiner, axis))
 
 
-def _scatter_slices(call: Call, x: Array, axis: int, places: Array, updates: Operand, combiner: str) -> Array:
+def _scatter_slices(x: Array, axis: int, places: Array, updates: Operand, combiner: str) -> Array:
     """The inverse of `take`."""
     x = _with_axis(x)
     shape = replace(x.shape, axis, places.size)
     if not places.size:
         return x
     updates = number(updates, x.dtype).fit(replace(x.shape, axis, *places.shape)).reshape(shape)
-    return scatter_into(call, x, axis, places.spread(axis, x.rank).fit(shape), updates, combiner)
+    return scatter_into(x, axis, places.spread(axis, x.rank).fit(shape), updates, combiner)
 
 
 @converts("index_put _unsafe_index_put")
@@ -104,36 +105,34 @@ def index_put(call: Call, x: Array, indices: Sequence[Array | None], values: Arr
     rank = selection.merged.rank - 1 + selection.places.rank
     values = values.reshape(values.shape[max(values.rank - rank, 0) :])
     combiner = "add" if accumulates else "replace"
-    return selection.restore(
-        _scatter_slices(call, selection.merged, selection.axis, selection.places, values, combiner)
-    )
+    return selection.restore(_scatter_slices(selection.merged, selection.axis, selection.places, values, combiner))
 
 
 @converts("index_add")
 def index_add(call: Call, x: Array, dim: int, places: Array, source: Array, alpha: Operand) -> Array:
     source = source.scaled(number(alpha, source.dtype.widened) if isinstance(alpha, Array) else alpha)
-    return _scatter_slices(call, x, x.axis(dim), _with_axis(places), source, "add")
+    return _scatter_slices(x, x.axis(dim), _with_axis(places), source, "add")
 
 
 @converts("index_copy")
 def index_copy(call: Call, x: Array, dim: int, places: Array, source: Array) -> Array:
-    return _scatter_slices(call, x, x.axis(dim), _with_axis(places), source, "replace")
+    return _scatter_slices(x, x.axis(dim), _with_axis(places), source, "replace")
 
 
 @converts("index_fill.int_Scalar index_fill.int_Tensor")
 def index_fill(call: Call, x: Array, dim: int, places: Array, value: Operand) -> Array:
     places = _wrapped(_with_axis(places), _with_axis(x).shape[dim])
-    return _scatter_slices(call, x, x.axis(dim), places, value, "replace")
+    return _scatter_slices(x, x.axis(dim), places, value, "replace")
 
 
 @converts("scatter.src scatter.value scatter.reduce scatter.value_reduce")
 def scatter(call: Call, x: Array, dim: int, places: Array, source: Operand, reduction: str | None = None) -> Array:
-    return scatter_into(call, x, x.axis(dim), places, source, _COMBINERS[reduction] if reduction else "replace")
+    return scatter_into(x, x.axis(dim), places, source, _COMBINERS[reduction] if reduction else "replace")
 
 
 @converts("scatter_add")
 def scatter_add(call: Call, x: Array, dim: int, places: Array, source: Array) -> Array:
-    return scatter_into(call, x, x.axis(dim), places, source, "add")
+    return scatter_into(x, x.axis(dim), places, source, "add")
 
 
 @converts("scatter_reduce.two")
@@ -141,11 +140,11 @@ def scatter_reduce(call: Call, x: Array, dim: int, places: Array, source: Array,
     reduction, includes_self = options
     axis, combiner = x.axis(dim), _COMBINERS[reduction]
     if not includes_self:
-        x = scatter_into(call, x, axis, places, elementwise.identity(combiner, x.dtype).data, "replace")
-    result = scatter_into(call, x, axis, places, source, combiner)
+        x = scatter_into(x, axis, places, elementwise.identity(combiner, x.dtype).data, "replace")
+    result = scatter_into(x, axis, places, source, combiner)
     if reduction != "mean":
         return result
-    count = scatter_into(call, full(includes_self, x.shape, DType.int64), axis, places, 1, "add").maximum(1)
+    count = scatter_into(full(includes_self, x.shape, DType.int64), axis, places, 1, "add").maximum(1)
     return result.apply("div" if x.dtype.is_float else "floor_divide", count.to(result.dtype.widened))
 
 
@@ -153,3 +152,16 @@ def scatter_reduce(call: Call, x: Array, dim: int, places: Array, source: Array,
 def index_reduce(call: Call, x: Array, dim: int, places: Array, source: Array, *options: Any) -> Array:
     source = _with_axis(source)
     return scatter_reduce(call, x, dim, places.spread(x.axis(dim), source.rank).fit(source.shape), source, *options)
+
+
+@converts("put")
+def put(call: Call, x: Array, places: Array, source: Array, accumulates: bool) -> Array:
+    places, source = _wrapped(places, x.size).reshape([places.size]), source.reshape([places.size])
+    return scatter_into(x.reshape([x.size]), 0, places, source, "add" if accumulates else "replace").reshape(x.shape)
+
+
+@converts("masked_scatter")
+def masked_scatter(call: Call, x: Array, mask: Array, source: Array) -> Array:
+    mask = mask.fit(call.shape)
+    counts = scan(mask.to(DType.int64).reshape([mask.size]), "add", 0).reshape(call.shape)
+    return where(mask, source.reshape([source.size]).take(0, where(mask, counts - 1, 0)), x)

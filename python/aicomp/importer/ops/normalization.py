@@ -30,7 +30,7 @@ def log_softmax(call: Call, x: Array, dim: int, half_to_float: bool) -> Array:
     return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
 
 
-def _normalize(x: Array, axes: Sequence[int], epsilon: float, centered: bool = True) -> Array:
+def normalize(x: Array, axes: Sequence[int], epsilon: float, centered: bool = True) -> Array:
     require(isinstance(epsilon, int | float), "its epsilon depends on a size")
     return Array(graph.normalize(x.wide.value, tuple(axes), float(epsilon), centered))
 
@@ -41,7 +41,7 @@ def _statistics(x: Array, axes: Sequence[int], epsilon: float) -> Results:
     return lambda: both()[1], lambda: (both()[0] + epsilon).apply("rsqrt")
 
 
-def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     x = x if weight is None else x * weight.to(x.dtype)
     return x if bias is None else x + bias.to(x.dtype)
 
@@ -55,14 +55,14 @@ def layer_norm(
     call: Call, x: Array, shape: Sequence[Size], weight: Array | None, bias: Array | None, epsilon: float
 ) -> Results:
     axes = range(x.rank - len(shape), x.rank)
-    return lambda: _affine(_normalize(x, axes, epsilon), weight, bias), *_statistics(x, axes, epsilon)
+    return lambda: affine(normalize(x, axes, epsilon), weight, bias), *_statistics(x, axes, epsilon)
 
 
 @converts("_fused_rms_norm")
 def rms_norm(call: Call, x: Array, shape: Sequence[Size], weight: Array | None, epsilon: float | None) -> Results:
     axes = range(x.rank - len(shape), x.rank)
     small = 2.0 ** (-52 if x.dtype.bits == 64 else -23) if epsilon is None else epsilon
-    result = _affine(_normalize(x, axes, small, centered=False), weight, None)
+    result = affine(normalize(x, axes, small, centered=False), weight, None)
     return result, lambda: ((x * x).mean(axes) + small).apply("rsqrt")
 
 
@@ -71,7 +71,7 @@ def group_norm(call: Call, x: Array, weight: Array | None, bias: Array | None, *
     groups, epsilon = rest[-2:]
     grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     axes = range(2, grouped.rank)
-    result = _affine(_normalize(grouped, axes, epsilon).reshape(x.shape), *_by_channel(x, weight, bias))
+    result = affine(normalize(grouped, axes, epsilon).reshape(x.shape), *_by_channel(x, weight, bias))
     return result, *_statistics(grouped, axes, epsilon)
 
 
@@ -81,9 +81,9 @@ def frozen_batch_norm(
 ) -> Results:
     dtype = x.dtype.widened
     inverse = (variance.to(dtype) + epsilon).apply("rsqrt")
-    scale = _affine(inverse, weight, None)
-    shift = _affine(-(mean.to(dtype) * scale), None, bias)
-    return _affine(x.wide, *_by_channel(x, scale, shift)), mean, inverse
+    scale = affine(inverse, weight, None)
+    shift = affine(-(mean.to(dtype) * scale), None, bias)
+    return affine(x.wide, *_by_channel(x, scale, shift)), mean, inverse
 
 
 @converts("_native_batch_norm_legit.no_stats")
@@ -91,7 +91,7 @@ def batch_norm_without_history(
     call: Call, x: Array, weight: Any, bias: Any, training: bool, momentum: float, epsilon: float
 ) -> Results:
     axes = [0, *range(2, x.rank)]
-    return _affine(_normalize(x, axes, epsilon), *_by_channel(x, weight, bias)), *_statistics(x, axes, epsilon)
+    return affine(normalize(x, axes, epsilon), *_by_channel(x, weight, bias)), *_statistics(x, axes, epsilon)
 
 
 @converts("native_batch_norm cudnn_batch_norm")

@@ -2,13 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import torch
 
 from aicomp.dtypes import DType
 from aicomp.importer.array import Array, Operand, full, number, where
-from aicomp.importer.registry import Call, converts, dtype_of, require
+from aicomp.importer.registry import Call, converts, require
 
 _UNARY = (
     "abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc sin cos tan asin acos atan sinh cosh tanh asinh "
@@ -55,17 +52,8 @@ def _rounding(name: str) -> None:
 def _comparison(fn: str) -> None:
     @converts(f"{fn}.Tensor {fn}.Scalar")
     def compare(call: Call, x: Array, y: Operand) -> Array:
-        stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-        dtype = dtype_of(torch.result_type(*[_plain(stand_ins.get(type(item), item)) for item in call.examples]))
+        dtype = call.common_dtype
         return number(x, dtype).apply(fn, number(y, dtype))
-
-
-def _plain(example: Any) -> Any:
-    """Promotion looks only at the type, and at whether there are axes."""
-    if not isinstance(example, torch.Tensor):
-        return example
-    with torch.utils._python_dispatch._disable_current_modes():
-        return torch.empty([0] * min(example.dim(), 1), dtype=example.dtype, device="meta")
 
 
 def _logical(fn: str) -> None:
@@ -98,6 +86,7 @@ _formula("hardshrink", lambda x, limit: where(abs(x) <= limit, 0, x))
 _formula("softshrink", lambda x, limit: where(x > limit, x - limit, where(x < -limit, x + limit, x * 0)))
 _formula("fmax", lambda x, y: where(x.apply("is_nan") | (y > x), y, x))
 _formula("fmin", lambda x, y: where(x.apply("is_nan") | (y < x), y, x))
+_formula("angle", lambda x: where(x.apply("is_nan"), x, where(x < 0, x.like(math.pi), 0)))
 _formula("sign sgn", lambda x: x if x.dtype == DType.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 
 
@@ -196,3 +185,19 @@ def is_infinite(call: Call, x: Array) -> Array:
 @converts("signbit")
 def sign_bit(call: Call, x: Array) -> Array:
     return (x.like(1).apply("copysign", x) if x.dtype.is_float else x) < 0
+
+
+@converts("round.decimals")
+def round_to_decimals(call: Call, x: Array, decimals: int) -> Array:
+    require(x.dtype.is_float, "it rounds an integer")
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).apply("round") / scale if decimals >= 0 else (x / scale).apply("round") * scale
+
+
+@converts("hypot")
+def hypotenuse(call: Call, x: Array, y: Array) -> Array:
+    """By way of the ratio of the sides, whose square cannot overflow."""
+    x, y = abs(promote(call, x)), abs(promote(call, y))
+    longer = x.maximum(y)
+    ratio = where(longer.equals(0), 0, x.minimum(y) / longer)
+    return where(x.equals(math.inf) | y.equals(math.inf), math.inf, longer * (1 + ratio * ratio).apply("sqrt"))

@@ -1,7 +1,9 @@
 """Matrix products."""
 
+from typing import Any
+
 from aicomp.importer.array import Array, Operand, number
-from aicomp.importer.registry import Call, converts
+from aicomp.importer.registry import Call, converts, require
 
 
 @converts("mm bmm mv dot vdot")
@@ -27,3 +29,12 @@ def _combine(bias: Array, product: Array, beta: Operand, alpha: Operand) -> Arra
     # A factor of 0 drops its term, with any NaN in it.
     product = product.like(0).fit(product.shape) if alpha == 0 else product.scaled(alpha)
     return product if beta == 0 else product + bias.to(product.dtype).scaled(beta)
+
+
+@converts("_trilinear")
+def trilinear(call: Call, *arguments: Any) -> Array:
+    """Only as `nn.Bilinear` uses it."""
+    x, weight, y, *axes = arguments
+    require(axes[:4] == [[1, 3], [0], [1, 2], [2, 3]] and weight.size, "it is not a bilinear layer")
+    halfway = x @ weight.swap(0, 1).reshape((weight.shape[1], weight.count([0, 2])))
+    return (halfway.reshape((*call.shape, y.shape[1])) * y.reshape((y.shape[0], 1, y.shape[1]))).reduce("add", [2])

@@ -108,7 +108,16 @@ def logsumexp(call: Call, x: Array, dims: Dims, keepdim: bool) -> Array:
 @converts("linalg_vector_norm")
 def vector_norm(call: Call, x: Array, order: float, dims: Dims, *_: Any) -> Array:
     require(isinstance(order, int | float), "its order depends on a size")
-    x, axes = x.to(call.dtype).wide, axes_of(x, dims)
+    return _norm(x.to(call.dtype).wide, order, axes_of(x, dims))
+
+
+@converts("_cdist_forward")
+def distances(call: Call, x: Array, y: Array, order: float, mode: Any) -> Array:
+    differences = x.reshape((*x.shape[:-1], 1, x.shape[-1])) - y.reshape((*y.shape[:-2], 1, *y.shape[-2:]))
+    return _norm(differences, order, [differences.rank - 1])
+
+
+def _norm(x: Array, order: float, axes: Sequence[int]) -> Array:
     if order == 2:
         return (x * x).reduce("add", axes).apply("sqrt")
     if order in (0, 1):

@@ -6,7 +6,7 @@ from typing import Any
 from aicomp.dtypes import DType
 from aicomp.importer.array import Array, concatenate, full, indices, offsets, positions, replace, where
 from aicomp.importer.registry import Call, converts, require
-from aicomp.symbolic import ZERO, Expr, Size, dot, expr
+from aicomp.symbolic import ONE, ZERO, Expr, Size, dot, expr
 
 
 @converts(
@@ -116,8 +116,8 @@ def flip(call: Call, x: Array, dims: Sequence[int]) -> Array:
 
 @converts("repeat")
 def repeat(call: Call, x: Array, counts: Sequence[Size]) -> Array:
-    sizes = (*[1] * (len(counts) - x.rank), *x.shape)
-    tiled = x.reshape([part for size in sizes for part in (1, size)])
+    sizes = (*[ONE] * (len(counts) - x.rank), *x.shape)
+    tiled = x.reshape([part for size in sizes for part in (ONE, size)])
     return tiled.fit([part for pair in zip(counts, sizes, strict=True) for part in pair]).reshape(call.shape)
 
 
