@@ -42,3 +42,7 @@ class IRError(CompileError):
         self.location, self.reason = op.location, f"'{op.name}' op {reason}"
         places = [" at ".join(filter(None, origin)) for origin in origins(op.location)[:1]]
         super().__init__(": ".join([*places, self.reason]))
+
+
+def parse_module(text: str) -> ir.Module:
+    return ir.Module.parse(text, new_context())

@@ -61,10 +61,21 @@ def build_module(
     main.arg_attrs = [ir.DictAttr.get({})] * len(hints) + [port.attributes for port in inputs]
     with ir.InsertionPoint(main.add_entry_block()):
         results = body(list(main.arguments)[len(hints) :])
-        func.ReturnOp([value for value, _ in results])
-    main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, [value.type for value, _ in results]))
-    main.result_attrs = ir.ArrayAttr.get([Port(type_of(value), strides).attributes for value, strides in results])
+        func.ReturnOp([])
+    set_results(main, [(value, Port(type_of(value), strides)) for value, strides in results])
     return module
+
+
+def set_results(function: func.FuncOp, results: Sequence[tuple[ir.Value, Port]]) -> None:
+    block = function.entry_block
+    terminator = block.operations[-1]
+    func.ReturnOp([value for value, _ in results], ip=ir.InsertionPoint(terminator), loc=terminator.location)
+    terminator.erase()
+    signature = ir.FunctionType.get(
+        [argument.type for argument in block.arguments], [value.type for value, _ in results]
+    )
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    function.result_attrs = ir.ArrayAttr.get([port.attributes for _, port in results])
 
 
 def functions(module: ir.Operation) -> list[func.FuncOp]:

@@ -36,6 +36,9 @@ class Nest:
     body: Scalar
     reduction: Reduction | None = None
 
+    def __hash__(self) -> int:
+        return hash((self.body, self.type.shape, self.reduction and self.reduction.term))
+
     @cached_property
     def extents(self) -> Shape:
         return self.type.shape + (self.reduction.shape if self.reduction else ())
@@ -67,11 +70,18 @@ class Nest:
     @cached_property
     def factors(self) -> tuple[Scalar, ...]:
         """The two factors of a contraction, which is a sum of products of different things; otherwise none."""
-        if self.reduction and self.reduction.combiner == "add" and self.reduction.term.op in ("arith.mulf", "arith.muli"):
+        if (
+            self.reduction
+            and self.reduction.combiner == "add"
+            and self.reduction.term.op in ("arith.mulf", "arith.muli")
+        ):
             first, second = self.reduction.term.args
             if first.variables != second.variables and loads_in(first) and loads_in(second):
                 return first, second
         return ()
+
+    def operand_of(self, factor: Scalar) -> int:
+        return int(loads_in(factor)[-1].data.operand)
 
     def axes_of(self, value: Scalar | Expr) -> frozenset[int]:
         """The loops that a part of the nest depends on."""

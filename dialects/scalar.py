@@ -232,15 +232,15 @@ def transform(
     return visit(root)
 
 
-def substitute(root: Scalar, values: Mapping[Variable, Expr]) -> Scalar:
-    """The same arithmetic at another point of the loops."""
+def substitute(root: Scalar, values: Mapping[Variable, Expr], total: Scalar | None = None) -> Scalar:
+    """The same arithmetic at another point of the loops, and with that point's total if it is given."""
 
     def change(node: Scalar) -> Scalar | None:
         if node.op == "load":
             return load(node.data.operand, node.dtype, [i.substitute(values) for i in node.data.index], *node.args)
         if node.op in ("index", "holds"):
             return (index if node.op == "index" else holds)(node.data.substitute(values))
-        return None
+        return total if node.op == "total" else None
 
     return transform(root, change)
 

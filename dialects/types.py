@@ -51,6 +51,13 @@ class Buffer:
     tensor: Tensor
     offset: Expr
 
+    @property
+    def bytes(self) -> Expr:
+        last = self.offset.extreme(upper=True)
+        if last is None:
+            raise CompileError(f"the layout {self.offset} of {self.tensor} has no bound")
+        return (last + 1) * self.tensor.dtype.bytes if self.tensor.size else ZERO
+
     def at(self, index: Iterable[Expr]) -> Expr:
         return compose((self.offset,), self.tensor.shape, tuple(index))[0]
 

@@ -10,7 +10,8 @@ from mlir.passmanager import PassManager
 
 import aicomp.passes
 from aicomp.dialects.types import get_attribute, set_attributes
-from aicomp.target import Target, parse_target
+from aicomp.errors import CompileError
+from aicomp.target import CpuTarget, Target, parse_target
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ def configure(module: ir.Operation, target: Target, disabled: frozenset[str] = f
 
 def target_of(module: ir.Operation) -> Target:
     return parse_target(get_attribute(module, "target", "cpu"), get_attribute(module, "threads"))
+
+
+def cpu_target_of(module: ir.Operation) -> CpuTarget:
+    if not isinstance(target := target_of(module), CpuTarget):
+        raise CompileError(f"this pass is for CPUs, and the module's target is {target.name}")
+    return target
 
 
 def is_enabled(module: ir.Operation, optimisation: str) -> bool:

@@ -365,15 +365,15 @@ def _divide(dividend: Expr, divisor: Expr) -> Expr:
 
 @lru_cache(CACHE_SIZE)
 def _extreme(value: Expr, upper: bool) -> Expr | None:
-    # Loop variables are replaced before quotients are, so that remainders are recognised.
+    # The two terms of a remainder move together, so they are bounded together.
     for atom in value.atoms:
         if isinstance(atom, Quotient) and not atom.dividend.is_size and atom.divisor.is_constant:
             factor, step = value.terms.get((atom,), 0), atom.divisor.constant
-            if factor and factor % step == 0:
+            if factor < 0 and factor % step == 0:
                 rest = value + atom.dividend % step * (factor // step)
                 if rest.variables.isdisjoint(atom.variables):
                     bound = rest.extreme(upper)
-                    reach = -factor // step * (step - 1) if (factor < 0) == upper else 0
+                    reach = -factor // step * (step - 1) if upper else 0
                     return None if bound is None else bound + reach
     sized: dict[Monomial, Expr] = {}
     for monomial, factor in value.terms.items():

@@ -1,0 +1,143 @@
+"""Groups nests into kernels, and writes each kernel's schedule.
+
+A kernel joins the kernel that post-dominates it, with whatever lies between, if the best schedule of the whole
+costs less than those of the parts. The largest tensors are tried first, so that kernels end at small ones.
+That is how attention's scores, or the wide middle of an MLP, never reach memory.
+
+    aicomp.task       on a kernel's result: the tile of it that one task computes (0 for a whole axis)
+    aicomp.tile       the register tile, for each loop
+    aicomp.loops      the order of the parallel loops, outermost first
+    aicomp.prefetch   the operand that streams from memory
+"""
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from aicomp.dialects import graph
+from aicomp.dialects.function import functions, operations
+from aicomp.dialects.linalg import Generic
+from aicomp.dialects.types import get_attribute, set_attributes
+from aicomp.passes.cpu.kernel_cost import ACTIVATION, WEIGHT, Schedule, Stage, best_schedule
+from aicomp.passes.cpu.register_tiles import Vectorised
+from aicomp.passes.cpu.vectors import NO_LANES, lane_count
+from aicomp.passes.lower.dataflow import Dataflow
+from aicomp.passes.lower.outline_kernels import layout_of
+from aicomp.passes.lower.regions import enclose
+from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
+from aicomp.symbolic import ZERO, expr
+
+MAX_STAGES = 16  # Longer chains gain little, and fewer of them turn out equal.
+MAX_BETWEEN = 5  # Kernels between one and its post-dominator.
+PREFETCH_BYTES = 32 << 10  # Less than this is in before a prefetch would have paid.
+
+
+@dataclass(eq=False)
+class Group:
+    members: list[Generic]  # In order; the last gives the result.
+    schedule: Schedule
+    boundary: str = ""
+
+
+class Fuser:
+    def __init__(self, flow: Dataflow, module: ir.Operation) -> None:
+        self.flow, self.target, self.is_joint = flow, cpu_target_of(module), is_enabled(module, "joint")
+        self.positions = {generic: number for number, generic in enumerate(flow.generics)}
+        self.vectorised = {
+            g: Vectorised(
+                g.nest,
+                get_attribute(g.operation, "lanes", NO_LANES),
+                self.target,
+                get_attribute(g.operation, "unroll", ()),
+            )
+            for g in flow.generics
+        }
+        self.groups = {generic: Group([generic], self._schedule([generic])) for generic in flow.generics}
+
+    def _schedule(self, members: list[Generic]) -> Schedule:
+        numbers = {member.result: number for number, member in enumerate(members)}
+
+        def source(value: ir.Value) -> int:
+            return numbers.get(value, WEIGHT if value in self.flow.constants else ACTIVATION)
+
+        stages = tuple(Stage(self.vectorised[member], tuple(map(source, member.inputs))) for member in members)
+        return best_schedule(stages, self.flow.hints)
+
+    def fuse(self) -> None:
+        flow = self.flow
+        candidates = [generic for generic in reversed(flow.generics) if generic.result not in flow.constants]
+        candidates.sort(key=lambda generic: -flow.measure(generic.nest.type.size))
+        for _ in range(2):  # A merge can make one worthwhile that was refused before it.
+            for generic in candidates:
+                if (group := self.groups[generic]).members[-1] is generic:
+                    group.boundary = self._merge_forwards(group)
+
+    def _up_to_post_dominator(self, group: Group) -> list[Group] | None:
+        found, frontier = [], {group}
+        while len(found) <= MAX_BETWEEN:
+            found.append(first := min(frontier, key=lambda group: self.positions[group.members[-1]]))
+            if (result := first.members[-1].result) in self.flow.escaping or not self.flow.consumers[result]:
+                return None
+            frontier = frontier - {first} | {self.groups[reader] for reader in self.flow.consumers[result]}
+            if len(frontier) == 1:
+                return [*found, *frontier]
+        return None
+
+    def _merge_forwards(self, group: Group) -> str:
+        """Gives the reason if it does not."""
+        if group.members[-1].result in self.flow.escaping:
+            return "its result is needed outside the fused kernels"
+        if (parts := self._up_to_post_dominator(group)) is None:
+            return "several kernels read its result"
+        members = sorted((member for part in parts for member in part.members), key=self.positions.__getitem__)
+        if len(members) > MAX_STAGES:
+            return f"a kernel has at most {MAX_STAGES} stages"
+        if not self.is_joint and any(member.nest.factors for member in members[:-1]):
+            return "a contraction ends a kernel"
+        together, apart = self._schedule(members), sum(part.schedule.cycles for part in parts)
+        if self.is_joint and together.cycles > apart:
+            return f"fused with what follows, it would take {together.cycles / apart:.2f}x as long"
+        self.groups.update(dict.fromkeys(members, Group(members, together, parts[-1].boundary)))
+        return ""
+
+    def write(self, prefetches: bool) -> None:
+        for group in dict.fromkeys(self.groups.values()):
+            root, schedule, stages = group.members[-1], group.schedule, {member.result for member in group.members}
+            for member, tile, footprints in zip(group.members, schedule.tiles, schedule.footprints, strict=True):
+                nest, order = member.nest, self._memory_order(member)
+                if nest.factors:
+                    # The larger factor is read once, by the outer loops, and the smaller stays in the cache.
+                    small, large = sorted(nest.factors, key=lambda factor: footprints[nest.operand_of(factor)])
+                    order.sort(key=lambda axis: (axis not in nest.axes_of(large), axis not in nest.axes_of(small)))
+                    operand = nest.operand_of(large)
+                    if prefetches and footprints[operand] >= PREFETCH_BYTES and member.inputs[operand] not in stages:
+                        set_attributes(member.operation, prefetch=operand)
+                set_attributes(member.operation, tile=tile, loops=order)
+            set_attributes(root.operation, task=schedule.task)
+            marks = {"constant": True} if root.result in self.flow.constants else {"boundary": group.boundary}
+            anchor = ir.InsertionPoint.after(root.operation).ref_operation
+            enclose([part for member in group.members for part in member.parts], [root.result], anchor, **marks)
+
+    def _memory_order(self, generic: Generic) -> list[int]:
+        buffer, lanes = layout_of(generic.result), self.vectorised[generic].lanes
+        axes = range(buffer.tensor.rank)
+
+        def step(axis: int) -> int:
+            distance = expr(lane_count(self.target) if axis == lanes else 1)
+            moved = self.flow.measure(buffer.at([distance if other == axis else ZERO for other in axes]))
+            return moved // lane_count(self.target) if axis == lanes and moved == distance else moved
+
+        return sorted(axes, key=step, reverse=True)
+
+
+@define_pass
+def fuse_kernels(module: ir.Operation) -> None:
+    """Group nests into kernels where the tiler's cost model gains by it, and choose every tile."""
+    for function in functions(module):
+        fuser = Fuser(Dataflow(function), module)
+        if is_enabled(module, "fuse-reductions"):
+            fuser.fuse()
+        fuser.write(is_enabled(module, "prefetch"))
+        for op in filter(graph.is_graph_op, operations(function.entry_block)):
+            anchor = ir.InsertionPoint.after(op).ref_operation
+            enclose([op], [op.result], anchor, boundary="it has a kernel of its own")

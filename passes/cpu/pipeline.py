@@ -1,0 +1,109 @@
+"""The pipeline for CPUs, by stage, and the program that comes out of it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from mlir import ir
+
+from aicomp.dialects.function import size_arguments
+from aicomp.dialects.linalg import Generic
+from aicomp.dialects.types import get_attribute, to_size
+from aicomp.passes.cpu import machine_code
+from aicomp.passes.cpu.assign_layouts import assign_layouts
+from aicomp.passes.cpu.build_entry import build_entry
+from aicomp.passes.cpu.choose_lanes import choose_lanes
+from aicomp.passes.cpu.fuse_kernels import fuse_kernels
+from aicomp.passes.cpu.place_barriers import place_barriers
+from aicomp.passes.cpu.tile_and_vectorize import tile_and_vectorize
+from aicomp.passes.graph.decompose import decompose
+from aicomp.passes.graph.decompose_attention import decompose_attention
+from aicomp.passes.graph.fold_output_views import fold_output_views
+from aicomp.passes.graph.graph_cse import graph_cse
+from aicomp.passes.graph.graph_dce import graph_dce
+from aicomp.passes.graph.hoist_elementwise import hoist_elementwise
+from aicomp.passes.graph.remove_empty import remove_empty
+from aicomp.passes.graph.simplify import simplify
+from aicomp.passes.lower.calls import arguments, calls_in, entry_points, inputs_read, kernel_functions
+from aicomp.passes.lower.fuse_elementwise import fuse_elementwise
+from aicomp.passes.lower.graph_to_linalg import graph_to_linalg
+from aicomp.passes.lower.kernels import KernelBody
+from aicomp.passes.lower.merge_siblings import merge_siblings
+from aicomp.passes.lower.outline_kernels import outline_kernels
+from aicomp.passes.lower.plan_memory import plan_memory
+from aicomp.passes.lower.split_prepare import split_prepare
+from aicomp.passes.registry import Pass, cpu_target_of, upstream
+from aicomp.runtime.program import Program
+
+# The passes that lead up to each stage.
+STAGES: dict[str, list[Pass]] = {
+    "graph": [graph_dce, remove_empty, simplify, graph_cse],
+    "fused": [
+        *(decompose_attention, decompose, simplify, graph_cse, hoist_elementwise, simplify, graph_cse, graph_dce),
+        *(
+            fold_output_views,
+            graph_to_linalg,
+            fuse_elementwise,
+            choose_lanes,
+            assign_layouts,
+            fuse_kernels,
+            merge_siblings,
+        ),
+    ],
+    "linalg": [outline_kernels, split_prepare, place_barriers, plan_memory],
+    "affine": [tile_and_vectorize],
+    "llvm": [
+        build_entry,
+        upstream("lower-affine,convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,arith-expand"),
+        upstream("convert-to-llvm,reconcile-unrealized-casts"),
+    ],
+}
+
+
+def assembly(module: ir.Operation) -> str:
+    return machine_code.emit(module, cpu_target_of(module), assembly=True).decode()
+
+
+def describe(module: ir.Operation) -> Callable[[ir.Operation], Program]:
+    """Reads a module at the "linalg" stage, and gives what makes its program once it is at the last."""
+    entries = {function.name.value: function for function in entry_points(module)}
+    main = entries["main"]
+    summaries = {name: _summarise(KernelBody(kernel)) for name, kernel in kernel_functions(module).items()}
+    program = partial(
+        Program,
+        target=cpu_target_of(module).name,
+        size_count=len(size_arguments(main)),
+        input_count=len(arguments(main, "input", "weight")),
+        output_count=len(arguments(main, "output")),
+        prepared_from=inputs_read(entries["prepare"]) if "prepare" in entries else (),
+        read_by_main=inputs_read(main),
+        prepared_bytes=get_attribute(module, "prepared_bytes", 0),
+        is_parallel=get_attribute(main.operation, "parallel"),
+        kernels=tuple(call.describe(*summaries[call.callee]) for call in calls_in(main)),
+    )
+
+    def finish(lowered: ir.Operation) -> Program:
+        shared, own = map(to_size, get_attribute(lowered, "main_bytes"))
+        return program(code=machine_code.emit(lowered, cpu_target_of(lowered)), shared_bytes=shared, thread_bytes=own)
+
+    return finish
+
+
+def _summarise(kernel: KernelBody) -> tuple[str, str]:
+    """Its results with their layouts, and its tiles."""
+
+    def sizes(tile: tuple[int, ...]) -> str:
+        return "x".join(str(size or "*") for size in tile) or "1"
+
+    def layout(root: Generic) -> str:
+        if not (arrangement := root.attributes.get("arrangement")):
+            return "as the caller wants"
+        block = f" in blocks along {arrangement['minor']}" * (arrangement["minor"] >= 0)
+        return f"axes {list(arrangement['order'])}{block}"
+
+    parts = [stages for stages in map(kernel.stages, kernel.results) if stages]
+    results = "; ".join(f"{stages[-1].nest.type} {layout(stages[-1])}" for stages in parts)
+    tiles = [
+        f"task {sizes(stages[-1].attributes['task'])}, registers {' '.join(sizes(s.attributes['tile']) for s in stages)}"
+        for stages in parts
+    ]
+    return results, "; ".join(tiles)

@@ -1,0 +1,149 @@
+"""The cost of a nest's arithmetic under each register tile.
+
+A tile says how many iterations of each loop one pass through the innermost body covers. Sizes and tiles are
+arrays of candidates, so that a whole search is a few NumPy operations.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from aicomp.dialects.nest import Nest, loads_in
+from aicomp.dialects.scalar import Scalar
+from aicomp.passes.cpu.vectors import NO_LANES, lane_count, minor_axis
+from aicomp.passes.lower.work import SIMPLE, work
+from aicomp.symbolic import CACHE_SIZE
+from aicomp.target import CpuTarget
+
+LOAD = 0.5  # Cycles: two loads start in each.
+GATHER = 2.0  # Cycles for each lane of a load that is not contiguous.
+LATENCY = 4.0  # Cycles until an accumulator can be added to again.
+LANE_SUM = 6.0  # Cycles to combine the lanes of a vector.
+TILE_OVERHEAD = 10.0  # Cycles to set a reduction's loops up and drain them.
+MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
+ALIASED_ROWS = 8  # Rows a multiple of 4 KiB apart fall into one set of the L1 cache, which has at least 8 ways.
+LIGHT_ACCUMULATORS = 8  # Enough to hide the latency, where there is no reuse to be had from more.
+
+Tile = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Vectorised:
+    """A nest, and the loop that the lanes run along."""
+
+    nest: Nest
+    lanes: int
+    target: CpuTarget
+    unroll: Tile = ()  # What a map's tile must be, in the loops without lanes.
+
+    @property
+    def reduces_lanes(self) -> bool:
+        return self.lanes >= self.nest.type.rank
+
+    @cached_property
+    def width(self) -> int:
+        """Registers per vector."""
+        return max(1, max(root.dtype.bytes for root in self.nest.roots) // 4)
+
+    def cycles(self, sizes: Sequence[Any], tiles: np.ndarray) -> np.ndarray:
+        """`sizes` has a number or a column of candidates for each loop, and `tiles` a row for each tile."""
+        nest, lanes, rank = self.nest, lane_count(self.target), self.nest.type.rank
+        counts, shares = [], {}
+        for axis, size in enumerate(sizes):
+            units, tile = (
+                (np.ceil(size / lanes), tiles[:, axis] // lanes) if axis == self.lanes else (size, tiles[:, axis])
+            )
+            counts.append(np.ceil(units / tile) if tile.max() > 1 else units)
+            if tile.max() > 1:
+                # A short last tile is a little worse than the average says, and is more code.
+                shares[axis] = units / counts[-1] * np.where((units % tile > 0) & (units > tile), 1.004, 1)
+
+        def points(axes: Iterable[int]) -> Any:
+            return math.prod(shares[axis] for axis in axes if axis in shares)
+
+        def loading(loads: Iterable[Scalar]) -> Any:
+            return sum(self._load_cycles(load) * points(nest.axes_of(load)) for load in loads)
+
+        finish = work(nest.body) * self.width + 2 * LOAD + LANE_SUM * self.reduces_lanes
+        per_tile = np.zeros(len(tiles)) + finish * points(range(rank)) + loading(loads_in(nest.body))
+        if nest.reduction:
+            loads = loading(nest.term_loads)
+            arithmetic = (work(nest.reduction.term) + SIMPLE * (not nest.factors)) * self.width * points(shares)
+            step = np.maximum(np.maximum(arithmetic, loads), LATENCY) + 0.15 * loads + 0.25
+            per_tile = per_tile + TILE_OVERHEAD + step * math.prod(counts[rank:])
+        return np.asarray(per_tile * math.prod(counts[:rank]))
+
+    def _load_cycles(self, load: Scalar) -> float:
+        if self.lanes not in self.nest.axes_of(load):
+            return LOAD
+        axis = minor_axis(load.data.index, self.nest.loops[self.lanes])
+        if axis is None or any(self.lanes in self.nest.axes_of(arg) for arg in load.args):
+            return GATHER * lane_count(self.target)
+        # A sliding window is out of line with the cache, so each load touches two lines.
+        slides = sum(load.data.index[axis].terms.get((loop,)) == 1 for loop in self.nest.loops) > 1
+        return LOAD * self.width * (1 + slides)
+
+    def candidates(self, sizes: Tile) -> Iterator[dict[int, int]]:
+        """Tiles that fit the registers, as {loop: rows or vectors}."""
+        nest, rank = self.nest, self.nest.type.rank
+        if self.lanes == NO_LANES or not nest.reduction:
+            yield dict(enumerate(self.unroll)) | {self.lanes: 1}
+            return
+        parallel = [axis for axis in range(rank) if nest.extents[axis] != 1 and axis != self.lanes]
+        # Rows reuse what is loaded for one of the factors.
+        reusing = [[axis for axis in parallel if axis not in nest.axes_of(factor)] for factor in nest.factors]
+        if self.reduces_lanes:
+            rows = sorted({axes[-1] for axes in reusing if axes})
+        else:
+            vectors = [
+                axes for axes, factor in zip(reusing, nest.factors, strict=True) if self.lanes in nest.axes_of(factor)
+            ]
+            reusing = vectors if len(vectors) == 1 else []
+            rows = (reusing[0] if any(reusing) else parallel)[-2:]
+            rows = (
+                rows if rows and sizes[rows[-1]] <= MAX_ROWS // 2 and nest.extents[rows[-1]].is_constant else rows[-1:]
+            )
+        registers = self.target.registers // self.width
+        limit = registers if any(reusing) else LIGHT_ACCUMULATORS
+        most = math.ceil(sizes[self.lanes] / lane_count(self.target))
+        if not nest.extents[self.lanes].is_constant:
+            most = 2  # Each possible number of vectors in the last tile is a copy of the code.
+        for count, *heights in itertools.product(
+            [count for count in (1, 2, 3, 4, 6, 8) if count <= most], *[self._heights(axis) for axis in rows]
+        ):
+            held = (heights[-1] if len(rows) == 2 else 1) if self.reduces_lanes else count * (math.prod(heights) > 1)
+            accumulators = count * math.prod(heights)
+            if (
+                accumulators <= limit
+                and accumulators + held + 1 <= registers
+                and (self.reduces_lanes or math.prod(heights) <= MAX_ROWS)
+            ):
+                yield {self.lanes: count, **dict(zip(rows, heights, strict=True))}
+
+    def _heights(self, axis: int) -> range:
+        nest, most = self.nest, MAX_ROWS
+        for load in nest.term_loads:
+            source = nest.operands[load.data.operand]
+            if axis in nest.axes_of(load) and source.rank == 2 and source.shape[1] * source.dtype.bytes % 4096 == 0:
+                most = ALIASED_ROWS
+        return range(1, 1 + min(most, int(nest.extents[axis]) if nest.extents[axis].is_constant else ALIASED_ROWS))
+
+
+@lru_cache(CACHE_SIZE)
+def best_tiles(vectorised: Vectorised, sizes: Tile) -> tuple[np.ndarray, float]:
+    """The few tiles that are worth trying on any part of the nest, and the least cycles for the whole of it."""
+    lanes, axes = vectorised.lanes, range(len(sizes))
+    rows = [[tile.get(axis, 1) for axis in axes] for tile in vectorised.candidates(sizes)]
+    tiles = np.array(rows, dtype=np.int64).reshape(len(rows), len(sizes))
+    if lanes == NO_LANES:
+        return tiles, float(vectorised.cycles(sizes, tiles).min())
+    tiles[:, lanes] *= lane_count(vectorised.target)
+    cycles = vectorised.cycles(sizes, tiles)
+    ranked = np.argsort(cycles, kind="stable")
+    kept = [n for width in np.unique(tiles[:, lanes]) for n in ranked[tiles[ranked, lanes] == width][:3]]
+    return tiles[kept], float(cycles.min())

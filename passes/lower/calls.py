@@ -1,0 +1,71 @@
+"""`@main` and `@prepare` once the kernels are outlined: allocations and calls."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import func
+
+from aicomp.dialects.context import IRError, origins
+from aicomp.dialects.function import functions, operations, size_arguments
+from aicomp.dialects.types import from_attribute, get_attribute
+from aicomp.runtime.program import Kernel
+
+
+@dataclass(eq=False)
+class Call:
+    operation: ir.Operation
+    callee: str
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+
+    def describe(self, results: str, schedule: str) -> Kernel:
+        found = origins(self.operation.location)
+        names, lines = (tuple(dict.fromkeys(filter(None, [origin[part] for origin in found]))) for part in (0, 1))
+        facts = [get_attribute(self.operation, *fact) for fact in (("boundary", ""), ("flops", 0), ("bytes", 0))]
+        return Kernel(self.callee, names, lines, results, schedule, *facts)
+
+
+def is_kernel(function: func.FuncOp) -> bool:
+    return "sym_visibility" in function.attributes
+
+
+def entry_points(module: ir.Operation) -> list[func.FuncOp]:
+    return [function for function in functions(module) if not is_kernel(function)]
+
+
+def kernel_functions(module: ir.Operation) -> dict[str, func.FuncOp]:
+    return {function.name.value: function for function in functions(module) if is_kernel(function)}
+
+
+def calls_in(function: func.FuncOp) -> list[Call]:
+    calls, sizes = [], len(size_arguments(function))
+    for op in operations(function.entry_block):
+        if op.name == "func.call":
+            buffers = list(op.operands)[sizes:]
+            if not 0 < (outputs := get_attribute(op, "outputs", 0)) <= len(buffers):
+                raise IRError(op, "needs `aicomp.outputs`, the number of its last operands that it writes")
+            calls.append(Call(op, op.attributes["callee"].value, buffers[:-outputs], buffers[-outputs:]))
+    return calls
+
+
+def arguments(function: func.FuncOp, *roles: str) -> list[ir.Value]:
+    """Those marked "input", "weight", "output" or "prepared"."""
+    marks = from_attribute(function.arg_attrs) if "arg_attrs" in function.attributes else ()
+    return [
+        value
+        for value, mark in zip(function.arguments, marks, strict=False)
+        if any(f"aicomp.{r}" in mark for r in roles)
+    ]
+
+
+def inputs_read(function: func.FuncOp) -> tuple[int, ...]:
+    """The numbers of the inputs, weights included, that an entry point uses."""
+    return tuple(n for n, value in enumerate(arguments(function, "input", "weight")) if any(True for _ in value.uses))
+
+
+def add_arguments(function: func.FuncOp, types: list[ir.Type], marks: list[ir.Attribute]) -> list[ir.Value]:
+    block, old_marks = function.entry_block, list(function.arg_attrs) if len(function.arguments) else []
+    added = [block.add_argument(type, function.location) for type in types]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([a.type for a in block.arguments], []))
+    function.arg_attrs = [*old_marks, *marks]
+    return added

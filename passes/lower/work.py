@@ -1,0 +1,37 @@
+"""How much arithmetic a nest does: the unit of every cost model."""
+
+from functools import lru_cache
+
+from aicomp.dialects import scalar
+from aicomp.dialects.nest import Nest
+from aicomp.dialects.scalar import Scalar
+from aicomp.symbolic import CACHE_SIZE, Expr, product
+
+# Cycles for one vector, on a core that starts two simple operations in each.
+SIMPLE, DIVISION, POLYNOMIAL, LIBRARY_CALLS = 0.5, 4.0, 10.0, 200.0
+_CYCLES = {
+    **dict.fromkeys(("constant", "load", "total", "holds", "arith.andi", "arith.bitcast", "arith.extf"), 0.0),
+    **dict.fromkeys(("math.absf", "math.fma", "math.floor", "math.ceil", "math.trunc", "math.roundeven"), SIMPLE),
+    **dict.fromkeys(("arith.divf", "math.sqrt"), DIVISION),
+    **dict.fromkeys(("math.exp", "math.log", "math.tanh", "math.erf", "math.sin", "math.cos"), POLYNOMIAL),
+    **dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "arith.remui", "arith.remf"), LIBRARY_CALLS),
+}
+
+
+@lru_cache(CACHE_SIZE)
+def work(*roots: Scalar) -> float:
+    """Cycles to evaluate the expressions once, on one vector."""
+    return sum(
+        _CYCLES.get(node.op, LIBRARY_CALLS if node.op.startswith("math.") else SIMPLE) for node in scalar.walk(*roots)
+    )
+
+
+def operation_count(nest: Nest) -> Expr:
+    """Arithmetic operations in all, with a multiply-add as two."""
+
+    def count(root: Scalar) -> int:
+        return sum(node.dtype.is_float and _CYCLES.get(node.op) != 0 for node in scalar.walk(root))
+
+    return nest.type.size * count(nest.body) + (
+        product(nest.extents) * (count(nest.reduction.term) + 1) if nest.reduction else 0
+    )

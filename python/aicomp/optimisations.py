@@ -1,0 +1,30 @@
+"""What can be switched off by name, with `disable=` or `aicomp-opt --disable`. Results stay right without any."""
+
+from collections.abc import Iterable
+
+from aicomp.errors import CompileError
+
+OPTIMISATIONS = {
+    "simplify": "removing no-ops, and merging views and constants",
+    "graph-cse": "computing equal ops once",
+    "hoist-elementwise": "moving elementwise ops above views",
+    "fold-output-views": "writing a viewed result in place",
+    "split-prepare": "computing ahead what depends only on weights: packing, batch-norm folding",
+    "winograd": "Winograd's algorithm for 3x3 convolutions",
+    "fuse-elementwise": "inlining maps and views into their consumers",
+    "epilogues": "applying elementwise ops to a reduction's registers",
+    "duplicate-producers": "recomputing a cheap map for each of its consumers",
+    "fuse-reductions": "kernels of several stages, whose intermediates stay in the cache",
+    "merge-siblings": "one launch for kernels that share an input",
+    "propagate-layouts": "choosing layouts over the whole graph",
+    "blocked-layouts": "blocked channels and packed panels",
+    "joint": "asking the tiler's cost model, as against fusing and laying out by rule and tiling afterwards",
+    "prefetch": "fetching a contraction's next weights during its arithmetic",
+    "share-memory": "reusing the workspace",
+    "elide-barriers": "running independent kernels side by side",
+}
+
+
+def check_names(names: Iterable[str]) -> None:
+    if unknown := sorted(set(names) - OPTIMISATIONS.keys()):
+        raise CompileError(f"cannot disable {', '.join(map(repr, unknown))}: the names are {', '.join(OPTIMISATIONS)}")

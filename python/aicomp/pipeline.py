@@ -1,0 +1,94 @@
+"""Runs a module in the graph dialect through its target's passes.
+
+A back end is a module with `STAGES`, the passes that lead to each named stage; `assembly`; and `describe`.
+"""
+
+import itertools
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from mlir import ir
+
+from aicomp.dialects.function import verify_graph
+from aicomp.errors import CompileError
+from aicomp.optimisations import check_names
+from aicomp.passes.registry import Pass, configure
+from aicomp.runtime.program import Program
+from aicomp.target import CpuTarget, Target
+
+
+def _back_end(device: str) -> ModuleType:
+    return import_module(f"aicomp.passes.{'cpu' if device == 'cpu' else 'gpu'}.pipeline")
+
+
+def named_pipelines(device: str = "cpu") -> dict[str, list[Pass]]:
+    """`cpu-linalg` goes from the graph dialect to that stage, and `cpu-linalg-to-affine` from one stage to the next."""
+    stages = _back_end(device).STAGES
+    whole = itertools.accumulate(stages.values())
+    steps = {f"{device}-{before}-to-{after}": stages[after] for before, after in itertools.pairwise(stages)}
+    return {f"{device}-{stage}": passes for stage, passes in zip(stages, whole, strict=True)} | steps
+
+
+PIPELINES = named_pipelines()
+
+
+def lower_module(module: ir.Module, target: Target, stage: str, disable: frozenset[str] = frozenset()) -> str:
+    """The text of the module at a stage."""
+    back_end = _back_end("cpu" if isinstance(target, CpuTarget) else "cuda")
+    if stage not in (*back_end.STAGES, "asm"):
+        raise CompileError(f"unknown stage {stage!r}: {target.name} has {', '.join(back_end.STAGES)} and asm")
+    with module.context, ir.Location.unknown():
+        if stage in _run(module.operation, target, back_end, disable):
+            return str(module)
+        return str(back_end.assembly(module.operation))
+
+
+def compile_module(module: ir.Module, target: Target, disable: frozenset[str] = frozenset()) -> Program:
+    back_end = _back_end("cpu" if isinstance(target, CpuTarget) else "cuda")
+    with module.context, ir.Location.unknown():
+        for stage in _run(module.operation, target, back_end, disable):
+            if stage == "linalg":
+                finish = back_end.describe(module.operation)
+        program: Program = finish(module.operation)
+        return program
+
+
+def _run(module: ir.Operation, target: Target, back_end: ModuleType, disable: frozenset[str]) -> Iterator[str]:
+    """Gives the name of each stage as the module reaches it."""
+    check_names(disable)
+    configure(module, target, disable)
+    folder = None
+    if root := os.environ.get("AICOMP_DUMP_DIR"):
+        os.makedirs(root, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="graph-", dir=root))
+    numbers = itertools.count()
+
+    def dump(name: str) -> Path | None:
+        if folder is None:
+            return None
+        path = folder / f"{next(numbers):02}-{name}.mlir"
+        path.write_text(module.get_asm(enable_debug_info=True), encoding="utf-8")
+        return path
+
+    latest = dump("input")
+    verify_graph(module)
+    for stage, passes in back_end.STAGES.items():
+        for step in passes:
+            if step.name in disable:
+                continue
+            try:
+                step(module)
+            except Exception as error:
+                flag = f"--{step.name}" if step.summary else f"--pass-pipeline=builtin.module({step.name})"
+                replay = f"replay it with: {shlex.join(['aicomp-opt', flag, str(latest)])}"
+                error.add_note(
+                    f"in the pass {step.name}; {replay if latest else 'set AICOMP_DUMP_DIR to keep its input'}"
+                )
+                raise
+            latest = dump(step.name if step.summary else "upstream")
+        yield stage

@@ -1,0 +1,128 @@
+"""Loads a CPU program and calls it.
+
+An entry point is `int64_t f(const int64_t *call)`. `call` holds the `Word`s, then the run-time sizes, then the
+addresses of the inputs and of the outputs. It returns a `Status`; or, having done nothing, minus the bytes that the
+workspace must have. `parallel(fn, arg, n)` must call `fn(arg, thread, threads)` on at most `n` threads at once.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import struct
+import threading
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from aicomp.runtime.program import Program
+
+ENTRY_POINTS = ("main", "prepare")
+HUGE_PAGE = 2 << 20
+Word = IntEnum("Word", ["PARALLEL", "PREPARED", "WORKSPACE", "WORKSPACE_BYTES", "THREADS"], start=0)
+
+# `parallel` on the OpenMP pool that the process already has, so that PyTorch's threads and ours do not compete.
+_OPENMP_ADAPTER = """
+declare void @GOMP_parallel(ptr, ptr, i32, i32)
+declare i32 @omp_get_thread_num()
+declare i32 @omp_get_num_threads()
+
+define internal void @member(ptr %job) {
+  %pair = load {ptr, ptr}, ptr %job
+  %function = extractvalue {ptr, ptr} %pair, 0
+  %argument = extractvalue {ptr, ptr} %pair, 1
+  %number = call i32 @omp_get_thread_num()
+  %count = call i32 @omp_get_num_threads()
+  %thread = zext i32 %number to i64
+  %threads = zext i32 %count to i64
+  call void %function(ptr %argument, i64 %thread, i64 %threads)
+  ret void
+}
+
+define void @parallel(ptr %function, ptr %argument, i64 %threads) {
+  %job = alloca {ptr, ptr}
+  %half = insertvalue {ptr, ptr} poison, ptr %function, 0
+  %pair = insertvalue {ptr, ptr} %half, ptr %argument, 1
+  store {ptr, ptr} %pair, ptr %job
+  %count = trunc i64 %threads to i32
+  call void @GOMP_parallel(ptr @member, ptr %job, i32 %count, i32 0)
+  ret void
+}
+"""
+_names, _linking = itertools.count(), threading.RLock()
+
+
+class Block:
+    """Memory that is aligned to a page, and on huge pages where the system gives them: those spare the TLB."""
+
+    def __init__(self, size: int) -> None:
+        slack = HUGE_PAGE if size >= HUGE_PAGE // 8 else 1
+        try:
+            self._pages = mmap.mmap(-1, size + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(f"aicomp could not allocate {size:,} bytes for a call") from error
+        if slack > 1:
+            with contextlib.suppress(OSError, AttributeError):
+                self._pages.madvise(mmap.MADV_HUGEPAGE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+        self.address, self.size = start + -start % slack, size
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _link(builder: Any, *symbols: str) -> Any:
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    with _linking:
+        return builder.add_current_process().link(_linker(), f"aicomp{next(_names)}")
+
+
+@cache
+def _openmp() -> Any:
+    return _link(llvm.JITLibraryBuilder().add_ir(_OPENMP_ADAPTER), "parallel")
+
+
+class Executable:
+    """A loaded program and its prepared memory. Any number of threads may call it at once; each holds no GIL."""
+
+    def __init__(self, program: Program) -> None:
+        names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
+        self._library = _link(llvm.JITLibraryBuilder().add_object_img(program.code), *names)
+        self._prepared = Block(program.prepared_bytes)
+        words = program.size_count + program.input_count
+        #: run(threads, *sizes, *input addresses, *output addresses) -> status
+        self.run = self._bind("main", words + program.output_count)
+        self._prepare = self._bind("prepare", words, keeps_workspace=False) if program.prepared_bytes else None
+
+    def prepare(self, threads: int, *sizes_and_inputs: int) -> None:
+        """Must come before the first run, and after any change to an input in `program.prepared_from`."""
+        if self._prepare:
+            self._prepare(threads, *sizes_and_inputs)
+
+    def _bind(self, name: str, words: int, keeps_workspace: bool = True) -> Callable[..., int]:
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library[name])
+        pack = struct.Struct(f"{len(Word) + words}q").pack
+        parallel, owned = _openmp()["parallel"], (self._library, self._prepared)
+        prepared, idle = self._prepared.address, [Block(0)]
+
+        def call(*values: int) -> int:
+            try:
+                workspace = idle.pop()
+            except IndexError:
+                workspace = Block(0)
+            while (status := function(pack(parallel, prepared, workspace.address, workspace.size, *values))) < 0:
+                workspace = Block(-status)
+            if keeps_workspace:
+                idle.append(workspace)
+            return status  # type: ignore[no-any-return]
+
+        call.owned = owned  # type: ignore[attr-defined]
+        return call
