@@ -61,11 +61,16 @@ class Emitter:
         self._numbers = itertools.count()
 
     @contextmanager
-    def inside(self, block: ir.Block) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
+        """What is built within is forgotten afterwards."""
         outer, self.known = self.known, dict(self.known)
-        with ir.InsertionPoint(block):
-            yield
+        yield
         self.known = outer
+
+    @contextmanager
+    def inside(self, block: ir.Block) -> Iterator[None]:
+        with self.scope(), ir.InsertionPoint(block):
+            yield
 
     def define(self, value: ir.Value, extent: Expr | None = None) -> Expr:
         """A variable for an index that only exists at run time."""

@@ -75,7 +75,7 @@ def write_task(
         )
         memories[stages[number].result] = Memory(view, buffer, tuple(span.start for span in needed[number]))
     for stage, part in zip(stages, needed, strict=True):
-        with stage.operation.location:
+        with stage.operation.location, emitter.scope():
             _write_stage(emitter, stage, part, memories)
     return total
 

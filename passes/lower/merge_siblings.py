@@ -34,13 +34,14 @@ def merge_siblings(module: ir.Operation) -> None:
         ops = operations(function.entry_block)
         steady = {value for value, port in input_ports(function) if port.is_weight}
         constant = {op: None for op in ops if op.name == REGION and get_attribute(op, "constant")}
-        for region in reversed(constant):  # They go first, so that no sibling has to wait for one.
+        others = [op for op in ops if op not in constant]
+        for region in constant:  # They go first, so that no sibling has to wait for one.
             steady.update(region.results)
-            ir.InsertionPoint.at_block_begin(function.entry_block).insert(region.detach_from_parent())
+            region.move_before(others[0])
         groups: dict[int, list[ir.Operation]] = {}  # By the position of the first member.
         ready: dict[ir.Value, int] = {}
         latest_reader: dict[ir.Value, int] = {}
-        for position, op in enumerate(op for op in ops if op not in constant):
+        for position, op in enumerate(others):
             if op.name == REGION:
                 inputs = [v for v in captured_values(op) if v not in steady and isinstance(v.type, ir.RankedTensorType)]
                 earliest = max((ready.get(value, -1) for value in inputs), default=-1)

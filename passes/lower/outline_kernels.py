@@ -49,7 +49,9 @@ def _kernel(
         for value, memref in zip(inputs, memrefs, strict=False):
             flags = {"restrict": ir.UnitAttr.get()}
             renamed[value] = ir.Operation.create("bufferization.to_tensor", [value.type], [memref], flags).result
-        for op in operations(body_of(region))[:-1]:
+        *members, terminator = operations(body_of(region))
+        terminator.erase()
+        for op in members:
             block.append(op)
             _rename(op, renamed)
         for value, memref in zip(results, memrefs[len(inputs) :], strict=True):
