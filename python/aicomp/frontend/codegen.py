@@ -19,9 +19,12 @@ def generate(text: str, target: Target, disable: Collection[str], module: Any = 
         if isinstance(stored, Program):
             return stored
     # A process that finds all it needs in the cache never loads MLIR.
-    from aicomp import pipeline
-    from aicomp.dialects.context import parse_module
+    from mlir import ir
 
-    program: Program = pipeline.compile_module(module or parse_module(text), target, frozenset(disable))
+    from aicomp import pipeline
+    from aicomp.dialects.context import new_context
+
+    module = module or ir.Module.parse(text, new_context())
+    program = pipeline.compile_module(module, target, frozenset(disable))
     cache.write(key, program)
     return program

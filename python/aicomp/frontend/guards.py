@@ -44,6 +44,7 @@ STEPS = {
     "stride": "{0}.stride({1})",
     "offset": "{0}.storage_offset()",
     "fields": "[field.name for field in fields({0})]",
+    "from NumPy": "torch.as_tensor({0})",
     "is": "({0} is {1})",
     "is not None": "({0} is not None)",
 }

@@ -1,7 +1,7 @@
 """What a plan does on the host besides calling kernels and PyTorch's operators."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -42,7 +42,9 @@ def conform(tensor: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dt
             f"an operator gave a {tensor.dtype} tensor of size {list(tensor.shape)}, but its fake implementation "
             f"promised {dtype} and {list(sizes)}"
         )
-    if tensor.stride() == strides:
+    if tensor.stride() == strides or all(
+        size < 2 or actual == stride for size, actual, stride in zip(sizes, tensor.stride(), strides, strict=True)
+    ):
         return tensor
     if any(stride == 0 and size > 1 for size, stride in zip(sizes, strides, strict=True)):
         distinct = tuple(size if stride else min(size, 1) for size, stride in zip(sizes, strides, strict=True))
@@ -50,6 +52,6 @@ def conform(tensor: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dt
     return tensor.new_empty_strided(sizes, strides).copy_(tensor)
 
 
-def require_apart(tensors: Sequence[object], written: Sequence[int]) -> None:
+def require_apart(tensors: Sequence[object], written: Collection[int]) -> None:
     if overlap(tensors, written):
         raise OverlapError

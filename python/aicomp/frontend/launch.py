@@ -61,17 +61,16 @@ class Launcher:
         return prepared.watch if prepared else None
 
     def _refresh(self, weights: Sequence[Tensor]) -> _Prepared:
-        storages, program = [weight.untyped_storage() for weight in weights], self._part.program
-        key, table = tuple(map(id, storages)), self._prepared
-        prepared = table.get(key)
+        program, table = self._part.program, self._prepared
+        prepared = table.get(key := _storages_of(weights))
         if prepared is None or not prepared.watch.holds(weights):
             table.pop(key, None)
             executable = prepared.executable if prepared else self._device.load(program)
-            watch = Watch(weights)
+            watch, key = Watch(weights), _storages_of(weights)  # Watching a weight may move it.
             addresses = dict(zip(program.prepared_from, watch.addresses, strict=True))
             pointers = [addresses.get(position, 0) for position in range(program.input_count)]
             executable.prepare(self._device.context(), *self._part.example_sizes, *pointers)
-            references = [weakref.ref(storage, lambda _: table.pop(key, None)) for storage in storages]
+            references = [weakref.ref(weight.untyped_storage(), lambda _: table.pop(key, None)) for weight in weights]
             prepared = table[key] = _Prepared(executable, watch, references)
         self._latest = key
         return prepared
@@ -96,6 +95,10 @@ class Launcher:
         part, disable = self._part, (*self._part.disable, "winograd")
         program = codegen.generate(part.graph, part.target, disable)
         return Launcher(CompiledPart(program, part.device, part.example_sizes, part.graph, part.target, disable))
+
+
+def _storages_of(weights: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(id(weight.untyped_storage()) for weight in weights)
 
 
 class OutOfRangeError(IndexError, RuntimeError):

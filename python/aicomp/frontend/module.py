@@ -11,8 +11,10 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from aicomp.frontend.dispatch import Dispatcher, call
+from aicomp.frontend.dispatch import Dispatcher
+from aicomp.frontend.host import OverlapError
 from aicomp.frontend.options import Options
+from aicomp.frontend.warm import MISS
 
 
 def wrap(model: Any, options: Options) -> Any:
@@ -37,7 +39,14 @@ class _Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # It is part of something larger that is being compiled.
             return self._aicomp.model(*args, **kwargs)
-        return call(self._aicomp, args, kwargs)
+        try:
+            for warm in self._aicomp.warm:
+                if (result := warm(args, kwargs)) is not MISS:
+                    return result
+            return self._aicomp.run(args, kwargs)
+        except OverlapError:
+            self._aicomp.allow_overlap()
+        return self._aicomp.run(args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return wrap, (self._aicomp.model, self._aicomp.options)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from aicomp.optimisations import check_names
 from aicomp.target import parse_target
 
 
@@ -22,4 +23,6 @@ class Options:
             if not isinstance(target, str):
                 raise TypeError(f"target must be a string such as 'cpu' or 'cuda:sm_90a', not {target!r}")
             parse_target(target)
-        return cls(fallback, target, tuple(sorted({disable} if isinstance(disable, str) else set(disable))))
+        names = {disable} if isinstance(disable, str) else set(disable)
+        check_names(names)
+        return cls(fallback, target, tuple(sorted(names)))

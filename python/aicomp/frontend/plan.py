@@ -34,7 +34,6 @@ class Plan:
     constants: tuple[Any, ...]
     parts: tuple[CompiledPart, ...]
     fallbacks: tuple[Fallback, ...]
-    is_pure: bool  # Running it changes nothing, and running it again gives the same.
     is_portable: bool  # It depends on nothing outside PyTorch that the guards do not see.
 
     def link(self) -> Code:

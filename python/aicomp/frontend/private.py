@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that a warm call needs. Those for tracing are in `capture.dynamo` and `capture.fakes`."""
+"""The private parts of PyTorch that a warm call needs. Those for tracing are in `capture`."""
 
 import json
 from collections import Counter
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards
@@ -69,7 +70,13 @@ def global_settings() -> dict[str, Any]:
     """Gradient mode, autocast, the default dtype and the like."""
     settings: dict[str, Any] = json.loads(GlobalState().__getstate__())
     del settings["num_threads"]
-    return settings
+    return settings | {"default_device": default_devices()}
+
+
+def default_devices() -> list[str | None]:
+    """The device of each active torch function mode, or None for one that does something else."""
+    modes = [_C._get_function_stack_at(depth) for depth in range(function_mode_count())]
+    return [str(mode.device) if type(mode) is DeviceContext else None for mode in modes]
 
 
 def mark_copy_on_write(tensor: Tensor) -> bool:
@@ -90,11 +97,6 @@ def has_other_owners(tensor: Tensor, aliases: Sequence[Tensor] = ()) -> bool:
         return True
     storage = tensor.untyped_storage()
     return bool(_C._storage_Use_Count(storage._cdata) > len(owners) + 1)  # One is the Python storage object.
-
-
-def move_to_own_memory(storage: Any) -> None:
-    """Gives a storage, and so every view of it, a copy of its data that PyTorch has allocated."""
-    storage._swap_data_ptr_(storage.clone())
 
 
 def native_addresses(tensor: Tensor) -> tuple[int, int, object]:

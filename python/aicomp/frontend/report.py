@@ -2,16 +2,16 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from aicomp.errors import UnsupportedError
 from aicomp.runtime.program import Kernel
 
+PYTHON = "Python code"  # The operation of a graph break.
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, __file__))
 
@@ -66,6 +66,15 @@ class Report:
     workspace_bytes: int = 0
     compilations: list[Compilation] = field(default_factory=list)
 
+    @classmethod
+    def combined(cls, reports: Sequence["Report"]) -> "Report":
+        kernels = [kernel for report in reports for kernel in report.kernels]
+        fallbacks = [fallback for report in reports for fallback in report.fallbacks]
+        # Tracing the whole call and tracing its frames both meet the first graph break.
+        breaks = {item.source: item for item in fallbacks if item.operation == PYTHON}
+        fallbacks = [*(item for item in fallbacks if item.operation != PYTHON), *breaks.values()]
+        return cls(kernels, fallbacks, sum(report.workspace_bytes for report in reports))
+
     def __str__(self) -> str:
         if not self.compilations and not self.fallbacks:
             return "Nothing is compiled yet: call the model first."
@@ -102,7 +111,7 @@ class Journal:
     """What has happened to one compiled model."""
 
     def __init__(self) -> None:
-        self.latest: Sequence[Any] = ()  # The `Code` of each graph that the latest call ran.
+        self.latest: Sequence[Callable[[], Report]] = ()  # For each graph that the latest call ran.
         self.compilations: list[Compilation] = []
         self._notices: set[str] = set()
 
@@ -115,10 +124,6 @@ class Journal:
             )
 
     def report(self) -> Report:
-        reports = [code.report() for code in self.latest]
-        return Report(
-            [kernel for report in reports for kernel in report.kernels],
-            list(dict.fromkeys(fallback for report in reports for fallback in report.fallbacks)),
-            sum(report.workspace_bytes for report in reports),
-            list(self.compilations),
-        )
+        report = Report.combined([describe() for describe in self.latest])
+        report.compilations = list(self.compilations)
+        return report

@@ -50,7 +50,7 @@ class Snapshot:
         first = -4 if type(value).__flags__ & _MANAGED_DICT else 0
         words = _read(id(value) + first * WORD, type(value).__basicsize__ // WORD - first)
         places = [id(value) + place * WORD for place, word in enumerate(words, first) if word == pointer]
-        return bool(places) and all([self._add(value, place, 1) for place in places])
+        return bool(places) and all(self._add(value, place, 1) for place in places)
 
     def add_number(self, number: ctypes.c_int64) -> bool:
         return self._add(number, ctypes.addressof(number), 1)

@@ -9,8 +9,17 @@ from torch import Tensor
 
 from aicomp.frontend.guards import Guards, Mismatch
 from aicomp.frontend.plan import Code, Plan
-from aicomp.frontend.report import Journal
+from aicomp.frontend.report import Fallback, Journal
 from aicomp.frontend.warm import Changes, WarmCheck
+
+
+class NotWholeError(Exception):
+    """The call cannot be a variant. `fallback` is None if that is only because it is being trained."""
+
+    def __init__(self, fallback: Fallback | None, may_be_users: bool = False) -> None:
+        super().__init__(str(fallback))
+        self.fallback = fallback
+        self.may_be_users = may_be_users  # Tracing met an exception, which eager PyTorch may well raise too.
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Recipe:
     plan: Plan | None
     inputs: str
     history: bytes  # The sizes seen up to this call, pickled, so that loading a recipe need not import Dynamo.
+    defers_gradients: bool  # Autograd is on, but the plan is for inference.
 
 
 class Variant:
@@ -58,7 +68,7 @@ class Variant:
             callee = check.constant(entry)
         else:
             callee = f"{check.constant(entries)}(({''.join(f'{check.names[step]}, ' for step in recipe.weights)}))"
-        note = f"{check.constant(self._journal)}.latest = {check.constant((self.code,))}"
+        note = f"{check.constant(self._journal)}.latest = {check.constant((self.code.report,))}"
         warm = check.function([note, f"return {callee}({check.names[0]}, args, kwargs)"])
 
         # Another thread may have changed the model between the guards and the snapshot.

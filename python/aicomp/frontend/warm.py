@@ -144,7 +144,7 @@ class WarmCheck:
             else:
                 self._other_tensors.append(fact)
         elif fact.kind == "value" and _is_container(value) and not (is_pinned and _is_frozen(value)):
-            if kind == "keys" and all(type(key) is str for key in value):
+            if type(value) is tuple and all(type(key) is str for key in value):
                 self.require(f"{name} == {self.constant(value)}")
             else:
                 self.require(f"describe({name}) == {self.constant(Describer().describe(value))}")
@@ -154,6 +154,8 @@ class WarmCheck:
             self.require(f"{name} == {value!r}")
         elif type(value) in (int, str) or (type(value) is float and value and value == value):
             self.require(f"type({name}) is {type(value).__name__} and {name} == {self.constant(value)}")
+        elif type(value).__module__ == "numpy":
+            self.require(f"describe({name}) == {self.constant(Describer().describe(value))}")
         elif type(value) in ATOMS and type(value) not in (bool, type(None), torch.dtype):
             self.require(
                 f"type({name}) is {self.constant(type(value))} and repr({name}) == {self.constant(repr(value))}"
@@ -191,7 +193,10 @@ class WarmCheck:
 
     def _add_settings(self) -> None:
         self._require_quickly(private.global_settings, lambda: private.GlobalState().check, (), "")
-        self.require(f"not {self.constant(private.function_mode_count)}()")
+        if devices := private.default_devices():
+            self.require(f"{self.constant(private.default_devices)}() == {self.constant(devices)}")
+        else:
+            self.require(f"not {self.constant(private.function_mode_count)}()")
 
     def _require_quickly(
         self, observe: Callable[..., Any], checker: Callable[..., Any], examples: Sequence[Any], arguments: str

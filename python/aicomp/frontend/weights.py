@@ -9,9 +9,10 @@ import ctypes
 import gc
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from aicomp.frontend import private
@@ -65,10 +66,20 @@ def _mark(tensor: Tensor) -> int | None:
         if not storage.resizable():  # NumPy has seen it, or PyTorch did not allocate it.
             if not (tensor.is_cpu and _is_in_checkpoint(private.read_address(tensor))):
                 return None
-            private.move_to_own_memory(storage)
+            storage = _move_to_own_memory(tensor)
         _Marks.count += 1
         vars(storage).setdefault("_aicomp_mark", ctypes.c_int64()).value = _Marks.count
         return _Marks.count if private.mark_copy_on_write(tensor) else None
+
+
+def _move_to_own_memory(tensor: Tensor) -> torch.UntypedStorage:
+    """Only memory that PyTorch allocated can be marked. No other tensor shares this, so nobody can tell."""
+    mapped = tensor.untyped_storage()
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.data = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    storage = tensor.untyped_storage()
+    vars(storage)["_aicomp_mapped"] = mapped  # Another thread may be reading it still.
+    return storage
 
 
 def _is_in_checkpoint(address: int) -> bool:
@@ -88,23 +99,26 @@ def _is_in_checkpoint(address: int) -> bool:
 
 def span_bytes(tensor: Tensor) -> int:
     """From the tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def overlap(tensors: Sequence[object], written: Sequence[int]) -> bool:
+def overlap(tensors: Sequence[object], written: Collection[int]) -> bool:
     """Whether one of the tensors at the given positions shares its memory with another."""
     spans = [
-        (position, start := private.read_address(tensor), start + span_bytes(tensor))
+        (private.read_address(tensor), span_bytes(tensor), position in written)
         for position, tensor in enumerate(tensors)
         if isinstance(tensor, Tensor)
     ]
-    targets = [span for span in spans if span[0] in written]
-    return any(
-        position != other and start < other_end and other_start < end
-        for position, start, end in targets
-        for other, other_start, other_end in spans
-    )
+    end = end_of_written = 0
+    for start, length, is_written in sorted(span for span in spans if span[1]):
+        if start < (end if is_written else end_of_written):
+            return True
+        end = max(end, start + length)
+        end_of_written = max(end_of_written, (start + length) * is_written)
+    return False
 
 
 class Watch:

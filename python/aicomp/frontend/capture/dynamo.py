@@ -18,7 +18,7 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context
 from torch.fx.experimental import _config as shape_config
 
-from aicomp.frontend.capture import repairs
+from aicomp.frontend.capture import layers, repairs
 from aicomp.frontend.capture.retrace import placeholders
 
 _SETTINGS = {
@@ -29,7 +29,7 @@ _SETTINGS = {
     "guard_nn_modules_using_dict_tags": False,
 }
 # Dynamo counts for each function, over all the models that share it. The dispatcher counts for each model.
-_NO_LIMITS = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize, "suppress_errors": True}
+_NO_LIMITS = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
 
 # What varied in the calls so far, by Dynamo's name for each tensor and integer.
 History = dict[str, Any]
@@ -74,8 +74,7 @@ def _known(settings: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def tracing_settings() -> Iterator[None]:
-    # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
-    with convert_frame.compile_lock, config.patch(_known(_SETTINGS)), shape_config.patch(use_duck_shape=False):
+    with convert_frame.compile_lock, config.patch(_known(_SETTINGS)), _repaired(_ignore):
         yield
 
 
@@ -111,7 +110,12 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
     context = CompileContext(convert_frame.get_compile_id({}))
     random_state = random.getstate()
     try:
-        with utils.get_metrics_context(), compile_context(context), torch_function_mode_stack_state_mgr:
+        with (
+            utils.get_metrics_context(),
+            compile_context(context),
+            torch_function_mode_stack_state_mgr,
+            layers.unfused_attention(),
+        ):
             result = convert_frame.compile_frame(code, scope, dict(frame), vars(builtins), (), backend, True, set())
     except Exception as error:
         raise CaptureError(error) from error
@@ -125,14 +129,28 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
 
 
 @contextmanager
-def frame_settings() -> Iterator[None]:
-    """For a call through `torch.compile`, which may trace any of its frames."""
-    token = repairs.compiling_layers.set(True)
+def _repaired(listener: Callable[[str], None]) -> Iterator[None]:
+    token = repairs.listener.set(listener)
     try:
-        with config.patch(_FRAME_SETTINGS), shape_config.patch(use_duck_shape=False):
+        # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
+        with shape_config.patch(use_duck_shape=False):
             yield
     finally:
-        repairs.compiling_layers.reset(token)
+        repairs.listener.reset(token)
+
+
+@contextmanager
+def frame_settings(on_error: Callable[[str], None] | None) -> Iterator[None]:
+    """For a call through `compile_frames`. With `on_error`, a frame that cannot be traced runs in PyTorch."""
+    try:
+        with config.patch({**_FRAME_SETTINGS, "suppress_errors": bool(on_error)}), _repaired(on_error or _ignore):
+            yield
+    except exc.BackendCompilerFailed as error:
+        raise error.inner_exception from None
+
+
+def _ignore(_: str) -> None:
+    pass
 
 
 _FRAME_SETTINGS = _known(_SETTINGS | _NO_LIMITS)

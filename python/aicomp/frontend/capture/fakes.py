@@ -33,7 +33,7 @@ def running_in(mode: Any) -> Iterator[None]:
     torch.set_autocast_cache_enabled(False)
     mode.allow_non_fake_inputs = True
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()), enable_python_dispatcher(), _eager_definitions(), mode:
+        with torch.set_grad_enabled(torch.is_grad_enabled()), enable_python_dispatcher(), eager_definitions(), mode:
             yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)
@@ -41,7 +41,7 @@ def running_in(mode: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _eager_definitions() -> Iterator[None]:
+def eager_definitions() -> Iterator[None]:
     """Symbolic sizes need PyTorch's Python dispatcher, but some of its definitions differ from eager's: dropout in
     eval mode copies its input, and resizing picks other pixels. Those are set aside."""
     replaced = {operator: dict(operator.py_kernels) for operator in _redefined()}
@@ -120,8 +120,9 @@ def output_names(operator: Any) -> list[str]:
 def pure_variant(operator: Any) -> Any:
     """`add` for `add_` and for `add.out`, or None."""
 
-    def signature(candidate: Any) -> list[tuple[str, bool]]:
-        return [(str(item.type), item.kwarg_only) for item in candidate._schema.arguments if not item.is_out]
+    def signature(candidate: Any) -> list[Any]:
+        arguments = [item for item in candidate._schema.arguments if not item.is_out]
+        return [(str(item.type), item.kwarg_only, item.default_value) for item in arguments]
 
     name = operator.overloadpacket.__name__
     packet = getattr(torch.ops.aten, name.removesuffix("_"), None) if operator.namespace == "aten" else None

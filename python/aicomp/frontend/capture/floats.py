@@ -26,7 +26,9 @@ _EXACT_TYPES = (torch.float32, torch.float64)
 
 
 def has_floats(args: Any, kwargs: Any) -> bool:
-    return any(isinstance(leaf, torch.SymFloat) for leaf in fakes.tree_leaves((args, kwargs)))
+    """Floats that come from sizes do not count: kernels can compute those."""
+    numbers = [leaf for leaf in fakes.tree_leaves((args, kwargs)) if isinstance(leaf, torch.SymFloat)]
+    return any(not symbol.is_integer for number in numbers for symbol in number.node.expr.free_symbols)
 
 
 def compile_in(tree: Any) -> Any:

@@ -1,17 +1,17 @@
 """Decides how one of Dynamo's graphs will run."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, fx
 
 from aicomp.frontend import progress
 from aicomp.frontend.capture import fakes
+from aicomp.frontend.capture.partition import owner
 from aicomp.frontend.capture.planner import describe, make_plan
-from aicomp.frontend.capture.retrace import fake_value, placeholders, retrace
+from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders, retrace
 from aicomp.frontend.options import Options
-from aicomp.frontend.plan import Code, Plan, Runner
-from aicomp.frontend.report import Fallback, Report, user_line
+from aicomp.frontend.plan import Plan
+from aicomp.frontend.report import user_line
 
 
 def needs_gradients(module: fx.GraphModule) -> bool:
@@ -21,11 +21,28 @@ def needs_gradients(module: fx.GraphModule) -> bool:
     return any(map(fakes.is_recorded, outputs)) or any(map(fakes.was_written_under_autograd, inputs))
 
 
-def plan_graph(module: fx.GraphModule, weights: Sequence[int], options: Options, inputs_overlap: bool) -> Plan:
+def trace_graph(module: fx.GraphModule, inputs_overlap: bool) -> Traced:
     progress.stage("decomposing")
     traced = retrace(module, inputs_overlap)
     progress.stage("generating code")
-    return make_plan(traced, weights, options, inputs_overlap)
+    return traced
+
+
+def plan_graph(
+    module: fx.GraphModule,
+    weights: Sequence[int],
+    options: Options,
+    inputs_overlap: bool = False,
+    is_guarded: bool = True,
+) -> Plan:
+    return make_plan(trace_graph(module, inputs_overlap), weights, options, inputs_overlap, is_guarded)
+
+
+def can_run_again(traced: Traced) -> bool:
+    """Whether it has no effects, and each result has memory of its own."""
+    results = [owner(node) for node in traced.graph.output_node().args[0] if isinstance(node, fx.Node)]
+    are_fresh = len(set(results)) == len(results) and all(node.op != "placeholder" for node in results)
+    return are_fresh and not any(node.meta.get("has_effects") for node in traced.graph.nodes)
 
 
 def first_line(module: fx.GraphModule) -> str:
@@ -35,27 +52,3 @@ def first_line(module: fx.GraphModule) -> str:
 def describe_inputs(module: fx.GraphModule, weights: Sequence[int]) -> str:
     values = [fake_value(node) for position, node in enumerate(placeholders(module)) if position not in weights]
     return ", ".join(describe(value) for value in values if isinstance(value, Tensor))
-
-
-def in_pytorch(module: fx.GraphModule, weights: Sequence[int], fallback: Fallback) -> Code:
-    return Code(binding(module.forward, weights), lambda: Report(fallbacks=[fallback]))
-
-
-def binding(function: Runner, positions: Sequence[int]) -> Any:
-    """`Code.bind` for a function of all the graph's inputs."""
-
-    def bind(weights: Sequence[Tensor]) -> Runner:
-        def run(*others: Any) -> Sequence[Any]:
-            inputs = list(others)
-            for position, weight in zip(positions, weights, strict=True):
-                inputs.insert(position, weight)
-            return function(*inputs)
-
-        return run
-
-    return bind
-
-
-def gradient_fallback(module: fx.GraphModule) -> Fallback:
-    advice = "for compiled inference, call it under torch.no_grad() or torch.inference_mode()"
-    return Fallback("a call that needs gradients", first_line(module), advice)

@@ -12,6 +12,7 @@ from aicomp.frontend.capture.planner import fallback_for, import_part
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
 from aicomp.frontend.capture.retrace import Traced, retrace
 from aicomp.frontend.options import Options
+from aicomp.frontend.variant import NotWholeError
 from aicomp.target import parse_target
 
 SEPARATOR = "\n// -----\n"  # As `aicomp-opt --split-input-file` expects.
@@ -41,7 +42,7 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
             if captured.graph is None:
                 raise UntraceableError("it computes no tensor")
             traced = retrace(captured.graph)
-        except (whole.NotWholeError, UntraceableError) as error:
+        except (NotWholeError, UntraceableError) as error:
             raise UnsupportedError(f"cannot lower the call as one graph: {error}") from error
         weights = {traced.inputs[position] for position in captured.weights if position not in traced.written}
         return SEPARATOR.join(sections(traced, weights))

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from aicomp import importer
 from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.views import is_view
 
@@ -51,7 +50,7 @@ def owner(node: fx.Node) -> fx.Node:
 
 
 def partition(graph: fx.Graph) -> list[Part | fx.Node]:
-    """The steps in order: parts, and nodes for PyTorch. Views that PyTorch makes are left for their users to ask for."""
+    """The steps in order: parts, and nodes for PyTorch. PyTorch's views are made when a step needs them."""
     steps: list[Part | fx.Node] = []
     homes: dict[fx.Node, Part] = {}
     current: Part | None = None
@@ -80,10 +79,6 @@ def partition(graph: fx.Graph) -> list[Part | fx.Node]:
 def _runs_in_pytorch(node: fx.Node, homes: dict[fx.Node, Part]) -> bool:
     if node.target is operator.getitem:
         return node.args[0] not in homes
-    # Only now is it known which results are used.
-    if "host" not in node.meta and not isinstance(node.meta["val"], torch.Tensor):
-        if reason := importer.why_unsupported(node) if node.meta["val"] is not None else "it gives no result":
-            node.meta["host"] = reason
     return "host" in node.meta
 
 

@@ -22,19 +22,23 @@ from aicomp.frontend.plan import Plan
 from aicomp.frontend.report import Fallback, FallbackWarning, refuse, user_line
 
 
-def make_plan(traced: Traced, weights: Sequence[int], options: Options, inputs_overlap: bool = False) -> Plan:
-    """`weights` are the inputs that seldom change. The runner takes them apart from the others."""
+def make_plan(
+    traced: Traced, weights: Sequence[int], options: Options, inputs_overlap: bool, is_guarded: bool = True
+) -> Plan:
+    """`weights` are the inputs that seldom change. The runner takes them apart from the others.
+    Unless `is_guarded`, inputs may arrive with other strides than they were traced with."""
     planner = _Planner(options)
     writer = _Writer(planner, traced, weights)
+    for node in () if is_guarded else traced.inputs:
+        writer.conform(node)
     if traced.written and inputs_overlap:
         writer.weights.clear()  # A write to another input may change them in the middle of a call.
     elif traced.written:
         writer.lines.append(f"require_apart({writer.render(tuple(traced.inputs))}, {set(traced.written)})")
     run = writer.finish()
     planner.functions.append(_function("bind", ["weights"], [*writer.bindings, *run.splitlines(), "return run"]))
-    is_pure = not any(node.meta.get("has_effects") for node in traced.graph.nodes)
     source, constants = "\n\n".join(planner.functions), tuple(planner.constants)
-    return Plan(source, constants, tuple(planner.parts), tuple(planner.fallbacks), is_pure, planner.is_portable)
+    return Plan(source, constants, tuple(planner.parts), tuple(planner.fallbacks), planner.is_portable)
 
 
 def fallback_for(node: fx.Node, reason: str) -> Fallback:
@@ -178,7 +182,10 @@ class _Writer:
                 line = f"with autocast_disabled(): {line}"  # The graph has autocast's casts in it already.
             else:
                 self.planner.is_portable = False  # Its fake implementation may change.
-        self.lines.append(line)
+        if torch.is_grad_enabled() and not is_bookkeeping:
+            self.lines += ["with torch.no_grad():", f"    {line}"]
+        else:
+            self.lines.append(line)
         if not is_view(node.target):
             self.conform(node)
 
@@ -212,7 +219,8 @@ class _Writer:
         pointers += [f"{name}.data_ptr()" for name in outputs]
         entry = f"run{number}"
         if program.prepared_from:
-            self.bindings.append(f"{entry} = part{number}.entry(({_items(inputs[i] for i in program.prepared_from)}))")
+            prepared = _items(inputs[position] for position in program.prepared_from)
+            self.bindings.insert(1, f"{entry} = part{number}.entry(({prepared}))")  # First, as it may move them.
         self.lines += [
             f"if status := {entry}(context{number}(), {size_list}{_items(pointers)}):",
             f"    part{number}.recover(status, ({size_list}), ({_items(inputs)}), ({_items(outputs)}))",

@@ -210,7 +210,7 @@ class Recorder(fakes.TorchDispatchMode):
 
     def _attempt(self, record: Callable[[], bool]) -> bool:
         """Keeps the nodes that are recorded if all can be compiled. One call to PyTorch is better than several."""
-        last = next(reversed(self.graph.nodes), None)
+        last = next(iter(reversed(self.graph.nodes)), None)
         succeeded = record()
         added = []
         for node in reversed(self.graph.nodes):
@@ -335,7 +335,7 @@ class Recorder(fakes.TorchDispatchMode):
             for output, label in zip(outputs, result, strict=True):
                 self._store(output, label, set())
             return [mean, variance]
-        if (pure := fakes.pure_variant(func)) is None:
+        if (pure := fakes.pure_variant(func)) is None or torch.Tag.nondeterministic_seeded in func.tags:
             return []
         outputs = fakes.output_names(func)
         return _tensors(self._recording(pure, *args, **{k: v for k, v in kwargs.items() if k not in outputs}))

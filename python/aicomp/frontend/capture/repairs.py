@@ -1,28 +1,34 @@
 """Corrections to TorchDynamo, for the places where it would run stale code or leave layers uncompiled."""
 
+import logging
+import numbers
 import sys
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
-from torch._dynamo import source, trace_rules
-from torch._dynamo.guards import install_guard
+from torch._dynamo import convert_frame, source, trace_rules
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
+from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend import private
 
-# While it is set, a layer of `torch.nn` that Python code calls between graph breaks is compiled too.
-compiling_layers: ContextVar[bool] = ContextVar("compiling_layers", default=False)
+# Set while Dynamo works for `aicomp.compile`, to a function that hears of the frames that it fails on. At other
+# times the corrections change nothing that worked, so they leave the user's own `torch.compile` as it was.
+listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+_BY_IDENTITY = (type, types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _LAYERS = str(Path(nn.modules.__file__).parent)
 
 
 def _is_skipped(code: Any, *args: Any, **kwargs: Any) -> bool:
+    """Dynamo leaves a layer of `torch.nn` in PyTorch if it is called from code between graph breaks."""
     is_forward = isinstance(code, types.CodeType) and code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
-    return not (is_forward and compiling_layers.get()) and _dynamo_is_skipped(code, *args, **kwargs)
+    return not (is_forward and listener.get()) and _dynamo_is_skipped(code, *args, **kwargs)
 
 
 def _globals_of(self: Any, name: str) -> Any:
@@ -35,6 +41,38 @@ def _globals_of(self: Any, name: str) -> Any:
     return self.f_globals, VariableBuilder(self, scope)(self.f_globals), source.DictGetItemSource(scope, name)
 
 
+def _build_variable(self: Any, value: Any) -> Any:
+    """Dynamo has no guard on some callables, such as `Tensor.relu`, and takes a NumPy number for a tensor."""
+    root = self.source
+    while hasattr(root, "base"):
+        root = root.base
+    if listener.get() and isinstance(root, source.LocalSource | source.GlobalSource):
+        if type(value).__module__ == "numpy" and isinstance(value, numbers.Real):
+            install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))
+            install_guard(self.source.make_guard(GuardBuilder.EQUALS_MATCH))
+            return ConstantVariable.create(cast(Any, value).item(), source=self.source)
+        if isinstance(value, types.FunctionType):
+            install_guard(self.source.make_guard(GuardBuilder.CLOSURE_MATCH))
+        elif isinstance(value, _BY_IDENTITY):
+            install_guard(self.source.make_guard(GuardBuilder.ID_MATCH))
+        elif isinstance(value, types.MethodType) and isinstance(value.__self__, type):
+            install_guard(source.AttrSource(self.source, "__self__").make_guard(GuardBuilder.ID_MATCH))
+    return _dynamo_build_variable(self, value)
+
+
+def _report_briefly(record: logging.LogRecord) -> bool:
+    """Dynamo logs pages of its own stack when it leaves a frame to PyTorch."""
+    hear = listener.get()
+    if hear is None or not record.exc_info:
+        return True
+    if record.levelno >= logging.WARNING:
+        hear(str(record.exc_info[1]).strip().partition("\n\n")[0])
+    return False
+
+
+logging.getLogger(convert_frame.__name__).addFilter(_report_briefly)
+_dynamo_build_variable = VariableBuilder.__call__
+VariableBuilder.__call__ = _build_variable  # type: ignore[method-assign]
 _dynamo_is_skipped, trace_rules.check = trace_rules.check, _is_skipped
 _dynamo_globals_of = InliningInstructionTranslator.get_globals_source_and_value
 InliningInstructionTranslator.get_globals_source_and_value = _globals_of  # type: ignore[method-assign]

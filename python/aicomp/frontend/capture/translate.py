@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,12 @@ _ATTRIBUTE_SOURCES = {
     "ClosureSource": "__closure__",
     "NamedTupleFieldsSource": "_fields",
 }
-_STEP_SOURCES = {"TypeSource": "type", "WeakRefCallSource": "call", "DataclassFieldsSource": "fields"}
+_STEP_SOURCES = {
+    "TypeSource": "type",
+    "WeakRefCallSource": "call",
+    "DataclassFieldsSource": "fields",
+    "NumpyTensorSource": "from NumPy",
+}
 _INDEX_SOURCES = {
     "ConstDictKeySource": "key",
     "NonSerializableSetGetItemSource": "element",
@@ -65,6 +70,10 @@ class UnguardableError(Exception):
 
 class _UncheckedError(Exception):
     """The value belongs to the standard library or to Dynamo itself."""
+
+
+class _NotReachedError(Exception):
+    """No step leads to this global yet."""
 
 
 def _kinds(source: Any) -> list[str]:
@@ -96,6 +105,8 @@ class Translator:
             self._step("local", None, name)
 
     def add_guards(self) -> None:
+        if None in private.default_devices():
+            raise UnguardableError("a torch function mode is active")
         # The arguments come first, since they are the likeliest to differ.
         pending = sorted(self._captured.output.guards, key=lambda guard: not guard.name.startswith("L['args']"))
         while pending:  # Globals that no module holds are found through functions, which other guards lead to.
@@ -107,15 +118,27 @@ class Translator:
         for table in private.HOOK_TABLES:
             self._expect(self._step("length", self._step("attribute", hooks, f"_global{table}")))
         names = {name for code in self._traced.values() for name in code.co_names}
+        if "get_fastpath_enabled" in names:
+            attention = self._step("module", None, torch.backends.mha.__name__)
+            self._expect(self._step("attribute", attention, "_is_fastpath_enabled"))
         if "get_num_threads" in names:
-            self._expect(
-                self._step("call", self._step("attribute", self._step("module", None, "torch"), "get_num_threads"))
-            )
+            self.add_setting(torch.get_num_threads)
         for fact in [fact for fact in self._facts if fact.kind == "tensor"]:
             if "storage_offset" in names:
                 self._expect(self._step("offset", fact.step))
             if "requires_grad" in names:
                 self._expect(self._step("attribute", fact.step, "requires_grad"))
+
+    def add_setting(self, function: Callable[[], object]) -> None:
+        """The code depends on what this function gives."""
+        module = self._step("module", None, function.__module__)
+        self._expect(self._step("call", self._step("attribute", module, function.__name__)))
+
+    @property
+    def is_in_eval_mode(self) -> bool:
+        """Whether the call used modules that have parameters, and none of them was training."""
+        modes = {value.training for value in self._values if isinstance(value, nn.Module) and value._parameters}
+        return modes == {False}
 
     def finish(self) -> Guards:
         conditions = self._conditions()
@@ -133,7 +156,7 @@ class Translator:
         """The step that gives a source's value."""
         try:
             return self._source(source)
-        except LookupError:
+        except _NotReachedError:
             self._hold_by_reference(source)
             return self._source(source)
 
@@ -193,9 +216,9 @@ class Translator:
             if isinstance(value, types.ModuleType) and value.__name__.startswith("torch._dynamo"):
                 raise _UncheckedError
             if (found := self._find(value() if kind == "GlobalWeakRefSource" else value)) is None:
-                raise LookupError if kind == "GlobalSource" else UnguardableError("it holds a weak reference")
+                raise _NotReachedError() if kind == "GlobalSource" else UnguardableError("it holds a weak reference")
             return found
-        if kind == "SkipGuardSource":
+        if kind in ("SkipGuardSource", "TorchFunctionModeStackSource"):  # The settings have the default device.
             raise _UncheckedError
         if not hasattr(source, "base"):
             raise UnguardableError(f"it reads a {kind}")
@@ -228,13 +251,16 @@ class Translator:
         try:
             if name not in _GLOBAL_GUARDS:
                 self._guard(name, guard.originating_source, getattr(guard.create_fn, "keywords", {}))
-        except LookupError:
+        except _NotReachedError:
             return False
         except _UncheckedError:
             pass
         return True
 
     def _guard(self, name: str, source: Any, arguments: dict[str, Any]) -> None:
+        if name == "HASATTR" and "attr" not in arguments:  # Before PyTorch 2.13 the source is the attribute itself.
+            source = source.base if "NNModuleSource" in _kinds(source) else source
+            source, arguments = source.base, {"attr": source.member}
         step = self._source(source)
         value = self._values[step]
         if name == "CLOSURE_MATCH" and isinstance(value, types.FunctionType):

@@ -2,26 +2,21 @@
 
 import dis
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from aicomp.frontend.capture import dynamo, graphs, translate
+from aicomp.frontend import devices
+from aicomp.frontend.capture import dynamo, graphs, training, translate
+from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.guards import LOCALS
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Code
-from aicomp.frontend.report import Fallback, Journal, Report, refuse, user_line
-from aicomp.frontend.variant import Recipe
+from aicomp.frontend.report import PYTHON, Fallback, Report, user_line
+from aicomp.frontend.variant import NotWholeError, Recipe
 
+Recompute = Callable[[Any, list[Any]], Any]
 _TRUSTED_PACKAGES = ("torch", "_operator", "operator", "math", "builtins")
-
-
-class NotWholeError(Exception):
-    """The call is not one graph that our guards can stand for."""
-
-    def __init__(self, fallback: Fallback, may_be_users: bool = False) -> None:
-        super().__init__(str(fallback))
-        self.fallback, self.may_be_users = fallback, may_be_users
 
 
 def capture(frame: Sequence[Any], histories: Sequence[bytes] = ()) -> dynamo.Captured:
@@ -30,25 +25,29 @@ def capture(frame: Sequence[Any], histories: Sequence[bytes] = ()) -> dynamo.Cap
             dict(zip(LOCALS, frame, strict=True)), [*map(pickle.loads, histories)], translate.is_weight
         )
     except dynamo.CaptureError as error:
-        fallback = Fallback("Python code", user_line(error.stack_trace), str(error))
+        fallback = Fallback(PYTHON, user_line(error.stack_trace), str(error))
         raise NotWholeError(fallback, error.may_be_users) from error.__cause__
 
 
 def compile_call(
-    frame: Sequence[Any], histories: Sequence[bytes], options: Options, inputs_overlap: bool, journal: Journal
+    frame: Sequence[Any],
+    histories: Sequence[bytes],
+    options: Options,
+    inputs_overlap: bool,
+    recompute: Recompute | None,
 ) -> tuple[Recipe, Code, bool]:
-    """The recipe, its code, and whether another process can use it."""
+    """The recipe, its code, and whether another process can use it. Without `recompute`, gradients are expected."""
     with dynamo.tracing_settings():
         captured = capture(frame, histories)
         try:
-            return _compile(captured, frame, options, inputs_overlap, journal)
+            return _compile(captured, frame, options, inputs_overlap, recompute)
         except (UntraceableError, translate.UnguardableError) as error:
             line = user_line(getattr(error, "stack_trace", None))
             raise NotWholeError(Fallback("the call as one graph", line, str(error))) from error
 
 
 def _compile(
-    captured: dynamo.Captured, frame: Sequence[Any], options: Options, inputs_overlap: bool, journal: Journal
+    captured: dynamo.Captured, frame: Sequence[Any], options: Options, inputs_overlap: bool, recompute: Recompute | None
 ) -> tuple[Recipe, Code, bool]:
     translator, graph, positions = translate.Translator(captured, frame), captured.graph, list(captured.weights)
     translator.add_guards()
@@ -57,24 +56,26 @@ def _compile(
     names = sorted(used.intersection(captured.scope) - {captured.graph_name})
     scope = {name: translator.locate_value(captured.scope[name]) for name in names}
 
-    plan = None
-    if graph is None:
-        code = Code(lambda _: tuple, Report)
-    elif graphs.needs_gradients(graph):
-        fallback = graphs.gradient_fallback(graph)
-        if not options.fallback:
-            raise refuse(fallback)
-        journal.notify(fallback)
-        code = graphs.in_pytorch(graph, positions, fallback)
-    else:
-        plan = graphs.plan_graph(graph, positions, options, inputs_overlap)
-        code = plan.link()
+    plan, code, inputs, is_portable = None, Code(lambda _: tuple, Report), "", False
+    defers_gradients = graph is not None and graphs.needs_gradients(graph)
+    if graph is not None:
+        if defers_gradients and not (recompute and translator.is_in_eval_mode):
+            raise NotWholeError(None)
+        traced = graphs.trace_graph(graph, inputs_overlap)
+        if defers_gradients and not graphs.can_run_again(traced):
+            raise NotWholeError(None)
+        plan = make_plan(traced, positions, options, inputs_overlap)
+        code, inputs = plan.link(), graphs.describe_inputs(graph, positions)
+        is_portable = plan.is_portable and not defers_gradients and _calls_only_pytorch(graph)
+        if defers_gradients and recompute:
+            code = training.with_backward_on_demand(code, graph, positions, recompute)
+        if any(part.device.type != "cpu" for part in plan.parts):
+            translator.add_setting(devices.precision_settings)
 
     guards = translator.finish()  # Only now are all the conditions on sizes known.
-    inputs = graphs.describe_inputs(graph, positions) if graph else ""
-    history = pickle.dumps(captured.history)
-    recipe = Recipe(guards, captured.bytecode, captured.graph_name, scope, weights, plan, inputs, history)
-    return recipe, code, bool(plan and plan.is_portable and translator.is_portable and _calls_only_pytorch(graph))
+    history, name = pickle.dumps(captured.history), captured.graph_name
+    recipe = Recipe(guards, captured.bytecode, name, scope, weights, plan, inputs, history, defers_gradients)
+    return recipe, code, is_portable and translator.is_portable
 
 
 def _calls_only_pytorch(graph: Any) -> bool:
