@@ -109,6 +109,17 @@ irdl.dialect @graph {
     irdl.attributes {"combiner" = %combiner, "axis" = %axis}
   }
 
+  // The positions, as int64, of the first elements along the axis in stable sorted order. A NaN is the greatest.
+  irdl.operation @sort {
+    %input = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %axis = irdl.base "#builtin.integer"
+    %descending = irdl.base "#builtin.integer"
+    irdl.operands(input: %input)
+    irdl.results(result: %result)
+    irdl.attributes {"axis" = %axis, "descending" = %descending}
+  }
+
   // The leading dimensions broadcast. 16-bit floats give float32.
   irdl.operation @matmul {
     %lhs = irdl.base "!builtin.tensor"
@@ -192,6 +203,7 @@ irdl.dialect @graph {
   }
 
   // A copy of the input, into which `updates[i]` is combined at `i with indices[i] at axis`, in order.
+  // The indices broadcast to the shape of the updates.
   irdl.operation @scatter {
     %input = irdl.base "!builtin.tensor"
     %indices = irdl.base "!builtin.tensor"

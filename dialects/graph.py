@@ -236,6 +236,18 @@ def scan(input: Tensor, combiner: str, axis: int) -> Tensor:
 
 
 @_op
+def sort(input: Tensor, axis: int, descending: bool, shape: Iterable[Size]) -> Tensor:
+    result = tensor(shape, DType.int64)
+    _require_axes(input, [axis])
+    _require_wide(input)
+    fits = result.rank == input.rank and all(result.shape[a] == input.shape[a] for a in range(input.rank) if a != axis)
+    _require(
+        fits and not (result.shape[axis] - input.shape[axis] - 1).is_nonnegative(), f"cannot sort {input} to {result}"
+    )
+    return result
+
+
+@_op
 def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
     _require_one_dtype(lhs, rhs)
     _require(min(lhs.rank, rhs.rank) >= 2 and lhs.shape[-1] == rhs.shape[-2], f"cannot multiply {lhs} by {rhs}")
@@ -315,8 +327,9 @@ def gather(input: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 @_op
 def scatter(input: Tensor, indices: Tensor, updates: Tensor, combiner: str, axis: int) -> Tensor:
-    _require_indices(input, indices, axis)
-    _require(updates == Tensor(indices.shape, input.dtype), f"cannot scatter {updates} by {indices} into {input}")
+    _require_indices(input, Tensor(updates.shape, indices.dtype), axis)
+    fits = updates == Tensor(broadcast_shapes(indices.shape, updates.shape), input.dtype)
+    _require(fits, f"cannot scatter {updates} by {indices} into {input}")
     if combiner != "replace":
         _require_combiner(input, combiner)
     return input

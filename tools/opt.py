@@ -20,6 +20,7 @@ from aicomp.dialects.context import IRError, new_context
 from aicomp.dialects.function import verify_graph
 from aicomp.dialects.types import get_attribute
 from aicomp.errors import CompileError
+from aicomp.optimisations import check_names
 from aicomp.passes import registry
 from aicomp.passes.registry import Pass
 from aicomp.target import parse_target
@@ -156,8 +157,7 @@ def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list
             flags.append(f"{word}={next(words, '')}" if word == "--pass-pipeline" else word)
     options = parser.parse_args(others)
     options.disable = [name for names in options.disable for name in names.split(",")]
-    if unknown := set(options.disable).difference(pipeline.OPTIMISATIONS):
-        raise CompileError(f"cannot disable {unknown.pop()!r}: choose from {', '.join(pipeline.OPTIMISATIONS)}")
+    check_names(options.disable)
     if options.threads is not None and options.threads < 1:
         raise CompileError("--threads needs a number of at least 1")
     if options.target:

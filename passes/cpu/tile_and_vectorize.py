@@ -15,18 +15,21 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import func, scf
 
+from aicomp.dialects import graph
 from aicomp.dialects.body import create
 from aicomp.dialects.context import IRError
 from aicomp.dialects.function import size_arguments, size_hints
 from aicomp.dialects.types import set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
+from aicomp.passes.cpu.line_kernels import LINE_KERNELS, line_task_count, write_line_task
 from aicomp.passes.cpu.task_writer import Memory, task_grid, write_task
 from aicomp.passes.cpu.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.symbolic import Expr, product, upper_bound
+from aicomp.target import CpuTarget
 
 
 def _flatten(type: ir.Type) -> ir.Type:
@@ -56,24 +59,29 @@ def _share_out(emitter: Emitter, task: func.FuncOp, count: Expr, arguments: list
         scf.YieldOp([])
 
 
-def _lower_kernel(kernel: func.FuncOp, lanes: int, hints: Sequence[int], library: dict[str, ir.Type]) -> None:
+def _lower_kernel(kernel: func.FuncOp, target: CpuTarget, hints: Sequence[int], library: dict[str, ir.Type]) -> None:
     body, name, sizes = KernelBody(kernel), kernel.name.value, len(size_arguments(kernel))
     types = [_flatten(argument.type) for argument in kernel.arguments] + _thread_types()
     lowered = _function(name, types, kernel)
-    scratch = []
+    scratch, lanes = [], lane_count(target)
     for number, result in enumerate(body.results):
-        if not (stages := body.stages(result)):
+        stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS)
+        if not stages and not op:
             raise IRError(result.owner.operation, "has no kernel for CPUs")
         task = _function(f"{name}_task{number}", types[:-1], lowered)
         arguments = list(task.arguments)
         memories = {value: Memory(arguments[m.arg_number], body.buffer(value)) for value, m in body.arguments.items()}
         with ir.InsertionPoint.at_block_terminator(task.entry_block):
             emitter = Emitter(lanes, arguments[:sizes], arguments[-2])
-            scratch.append(write_task(emitter, stages, memories, arguments[-3], arguments[-1], hints))
+            if op:
+                write_line_task(emitter, op, memories, arguments[-1])
+            else:
+                scratch.append(write_task(emitter, stages, memories, arguments[-3], arguments[-1], target, hints))
             library |= emitter.library
         with ir.InsertionPoint.at_block_terminator(lowered.entry_block):
             arguments = list(lowered.arguments)
-            _share_out(Emitter(lanes, arguments[:sizes]), task, product(task_grid(stages[-1])), arguments)
+            count = line_task_count(op, lanes) if op else product(task_grid(stages[-1]))
+            _share_out(Emitter(lanes, arguments[:sizes]), task, count, arguments)
     set_attributes(lowered.operation, scratch_bytes=upper_bound(scratch))
     kernel.erase()
 
@@ -99,10 +107,10 @@ def _lower_calls(function: func.FuncOp) -> None:
 @define_pass
 def tile_and_vectorize(module: ir.Operation) -> None:
     """Turn each kernel into affine loops around vector register tiles."""
-    lanes, hints = lane_count(cpu_target_of(module)), size_hints(module)
+    target, hints = cpu_target_of(module), size_hints(module)
     library: dict[str, ir.Type] = {}
     for kernel in kernel_functions(module).values():
-        _lower_kernel(kernel, lanes, hints, library)
+        _lower_kernel(kernel, target, hints, library)
     for function in entry_points(module):
         _lower_calls(function)
     for name, signature in library.items():

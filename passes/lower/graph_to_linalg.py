@@ -11,12 +11,14 @@ from aicomp.dialects.linalg import write_nest
 from aicomp.dialects.nest import Nest, Reduction, copy_nest, indirect
 from aicomp.dialects.scalar import Scalar, guard, holds
 from aicomp.dialects.types import Tensor, loop_index, type_of
-from aicomp.passes.registry import define_pass
+from aicomp.passes.registry import define_pass, target_of
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ZERO, Expr, Shape, Size, dense_strides, dot, expr, unflatten
+from aicomp.target import CpuTarget
 
 Rule = Callable[..., Scalar | Reduction]
 RULES: dict[str, Rule] = {}
+SHORT_SCAN = 32  # As a nest, a scan does quadratic work; up to this length, vectors and fusion make up for it.
 
 
 class Source:
@@ -186,6 +188,10 @@ def _pad_apart(op: Op) -> Op:
     return Op(unpadded.owner.operation)
 
 
+def _is_long_scan(op: Op) -> bool:
+    return op.name == "scan" and not (SHORT_SCAN - op.type.shape[op["axis"]]).is_nonnegative()
+
+
 def _lower(op: Op, sizes: list[ir.Value]) -> None:
     types = tuple(map(type_of, op.operands))
     result = RULES[op.name](op, op.type.index, *[Source(*numbered) for numbered in enumerate(types)])
@@ -203,6 +209,7 @@ def _lower(op: Op, sizes: list[ir.Value]) -> None:
 @define_pass
 def graph_to_linalg(module: ir.Operation) -> None:
     """Lower graph ops to linalg.generic ops on tensors."""
+    is_cpu = isinstance(target_of(module), CpuTarget)
     for function in functions(module):
         block, sizes = function.entry_block, size_arguments(function)
         for operation in operations(block):
@@ -210,7 +217,11 @@ def graph_to_linalg(module: ir.Operation) -> None:
                 with ir.InsertionPoint(operation), operation.location:
                     _pad_apart(Op(operation))
         for operation in operations(block):
-            if graph.is_graph_op(operation) and (op := Op(operation)).name in RULES:
+            if (
+                graph.is_graph_op(operation)
+                and (op := Op(operation)).name in RULES
+                and not (is_cpu and _is_long_scan(op))
+            ):
                 _lower(op, sizes)
         # Each result has a buffer of its own to be written to.
         results, written = output_ports(function), set(function.arguments)

@@ -77,11 +77,14 @@ def scatter_into(x: Array, axis: int, places: Array, updates: Operand, combiner:
     """The updates are cut, or broadcast, to the shape of the places."""
     if not places.size:
         return x
-    x, places = _with_axis(x), _with_axis(places).to(DType.int64)
-    updates = number(updates, x.dtype).fit(places.shape)
+    places = _with_axis(places)
+    return _scatter(_with_axis(x), axis, places, number(updates, x.dtype).fit(places.shape), combiner)
+
+
+def _scatter(x: Array, axis: int, places: Array, updates: Array, combiner: str) -> Array:
     if combiner != "replace":
         x, updates = x.wide, updates.wide
-    return Array(graph.scatter(x.value, places.value, updates.value, combiner, axis))
+    return Array(graph.scatter(x.value, places.to(DType.int64).value, updates.value, combiner, axis))
 
 
 def _scatter_slices(x: Array, axis: int, places: Array, updates: Operand, combiner: str) -> Array:
@@ -91,7 +94,7 @@ def _scatter_slices(x: Array, axis: int, places: Array, updates: Operand, combin
     if not places.size:
         return x
     updates = number(updates, x.dtype).fit(replace(x.shape, axis, *places.shape)).reshape(shape)
-    return scatter_into(x, axis, places.spread(axis, x.rank).fit(shape), updates, combiner)
+    return _scatter(x, axis, places.spread(axis, x.rank), updates, combiner)
 
 
 @converts("index_put _unsafe_index_put")

@@ -131,13 +131,5 @@ def scan(x: Array, combiner: str, dim: int) -> Array:
     return Array(graph.scan(x.wide.value, combiner, x.axis(dim))) if x.rank and x.shape[dim] != 1 else x.wide
 
 
-def _running(name: str, combiner: str) -> None:
-    @converts(name)
-    def running(call: Call, x: Array, dim: int, dtype: Any) -> Array:
-        # On the CPU, eager carries a float32 total as a float64, so that a long row does not drift.
-        is_carried_wide = call.dtype == DType.float32 and call.is_cpu
-        return scan(x.to(call.dtype).to(DType.float64 if is_carried_wide else call.dtype), combiner, dim)
-
-
-_running("cumsum", "add")
-_running("cumprod", "mul")
+converts("cumsum")(lambda call, x, dim, dtype: scan(x.to(call.dtype), "add", dim))
+converts("cumprod")(lambda call, x, dim, dtype: scan(x.to(call.dtype), "mul", dim))

@@ -11,6 +11,7 @@ from aicomp.symbolic import Size
 
 # Comparing all pairs is one vectorised reduction, which beats a heap's unpredictable branches on rows this short.
 _SHORT_ROW = 32
+_SHORT_GPU_ROW = 256  # Enough for the routers of mixtures of experts.
 
 
 def _precedes(x: Array, y: Array) -> Array:
@@ -20,9 +21,8 @@ def _precedes(x: Array, y: Array) -> Array:
 def _order(call: Call, x: Array, axis: int, count: Size, descending: bool) -> Array:
     """The positions of the first `count` elements in sorted order."""
     size = x.shape[axis]
-    if call.is_cpu and hasattr(graph, "sort") and not (size.is_constant and int(size) <= _SHORT_ROW):
+    if not size.is_constant or int(size) > (_SHORT_ROW if call.is_cpu else _SHORT_GPU_ROW):
         return Array(graph.sort(x.wide.value, axis, descending, replace(x.shape, axis, count)))
-    require(size.is_constant and int(size) <= 32 * _SHORT_ROW, "there is no GPU kernel that sorts such long rows")
     own, other = x.reshape(replace(x.shape, axis, size, 1)), x.reshape(replace(x.shape, axis, 1, size))
     lower, higher = (own, other) if descending else (other, own)
     place = positions(size, axis, x.rank + 1)
