@@ -5,8 +5,12 @@ from pathlib import Path
 
 from mlir import ir
 from mlir.dialects import irdl
+from mlir.dialects._ods_common import _cext
 
 from aicomp.errors import CompileError
+
+# The bindings look for a module with the dialect's name each time they meet an op, until they have found one.
+_cext.globals.append_dialect_search_prefix("aicomp.dialects")
 
 
 def new_context() -> ir.Context:

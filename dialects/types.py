@@ -53,9 +53,8 @@ class Buffer:
 
     @property
     def bytes(self) -> Expr:
-        last = self.offset.extreme(upper=True)
-        if last is None:
-            raise CompileError(f"the layout {self.offset} of {self.tensor} has no bound")
+        """No stride is negative, so the last element lies furthest."""
+        last = self.at(size - 1 for size in self.tensor.shape)
         return (last + 1) * self.tensor.dtype.bytes if self.tensor.size else ZERO
 
     def at(self, index: Iterable[Expr]) -> Expr:

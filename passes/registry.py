@@ -11,7 +11,7 @@ from mlir.passmanager import PassManager
 import aicomp.passes
 from aicomp.dialects.types import get_attribute, set_attributes
 from aicomp.errors import CompileError
-from aicomp.target import CpuTarget, Target, parse_target
+from aicomp.target import CpuTarget, CudaTarget, Target, parse_target
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ def configure(module: ir.Operation, target: Target, disabled: frozenset[str] = f
     """Write the settings into the module, so that its text is all that a pass needs."""
     with module.context:
         set_attributes(module, target=target.name, threads=target.threads)
+        if isinstance(target, CudaTarget) and target.tf32:
+            set_attributes(module, tf32=target.tf32)
         if disabled:
             set_attributes(module, disabled=sorted(disabled))
 
@@ -57,6 +59,12 @@ def cpu_target_of(module: ir.Operation) -> CpuTarget:
     if not isinstance(target := target_of(module), CpuTarget):
         raise CompileError(f"this pass is for CPUs, and the module's target is {target.name}")
     return target
+
+
+def cuda_target_of(module: ir.Operation) -> CudaTarget:
+    if not isinstance(target := target_of(module), CudaTarget):
+        raise CompileError(f"this pass is for GPUs, and the module's target is {target.name}")
+    return CudaTarget(target.chip, target.threads, get_attribute(module, "tf32", ()))
 
 
 def is_enabled(module: ir.Operation, optimisation: str) -> bool:

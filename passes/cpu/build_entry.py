@@ -15,6 +15,7 @@ from aicomp.dialects.function import operations, size_arguments
 from aicomp.dialects.types import from_attribute, get_attribute, set_attributes, to_size
 from aicomp.passes.cpu.emitter import Emitter
 from aicomp.passes.lower.calls import arguments, entry_points, kernel_functions
+from aicomp.passes.lower.plan_memory import ALIGNMENT
 from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.runtime.cpu import Word
 from aicomp.symbolic import Expr, Size, round_up, upper_bound
@@ -92,6 +93,22 @@ def _build_barrier(target: CpuTarget) -> None:
         func.ReturnOp([])
 
 
+def _build_clock() -> None:
+    """Thread 0 notes the time as it reaches each kernel, which costs a few nanoseconds."""
+    with _function("read_clock", [_pointer(), ir.IndexType.get()], [], visibility="private") as (slot, thread):
+        with _branch(scf.IfOp(arith.cmpi(arith.CmpIPredicate.eq, thread, constant_value(0, thread.type))).then_block):
+            llvm.store(llvm.call_intrinsic(_i64(), "llvm.readcyclecounter", [], [], []), slot)
+        func.ReturnOp([])
+
+
+def _calls(entry: func.FuncOp) -> list[ir.Operation]:
+    return [op for op in operations(entry.entry_block) if op.name == "func.call"]
+
+
+def _clock_bytes(entry: func.FuncOp) -> int:
+    return int(round_up(8 * (len(_calls(entry)) + 1), ALIGNMENT))
+
+
 def _read_sizes(entry: func.FuncOp, call: ir.Value) -> tuple[Emitter, list[ir.Value]]:
     sizes = [_word(call, len(Word) + number, size.type) for number, size in enumerate(size_arguments(entry))]
     return Emitter(1, sizes), sizes
@@ -103,14 +120,17 @@ def _build_thread(entry: func.FuncOp, name: str, shared_bytes: Expr, thread_byte
         thread, threads = [arith.index_cast(index, number) for number in numbers]
         call = llvm.load(_pointer(), _advance(team, CALL))
         emitter, sizes = _read_sizes(entry, call)
-        workspace, prepared = [_word(call, word, _pointer()) for word in (Word.WORKSPACE, Word.PREPARED)]
-        scratch = _advance(workspace, emitter.position(shared_bytes + emitter.define(thread) * thread_bytes))
+        clock, prepared = [_word(call, word, _pointer()) for word in (Word.WORKSPACE, Word.PREPARED)]
+        workspace = _advance(clock, _clock_bytes(entry))
+        scratch = _advance(clock, emitter.position(shared_bytes + emitter.define(thread) * thread_bytes))
         marks = from_attribute(entry.arg_attrs)
         *_, scratch_argument, status_argument, _, _ = entry.arguments
         fixed = [_as_memref(scratch, scratch_argument.type), _as_memref(_advance(team, STATUS), status_argument.type)]
         passed = set(arguments(entry, "input", "weight", "output"))
 
         def address(buffer: ir.Value) -> ir.Value:
+            if isinstance(buffer, ir.OpResult) and buffer.owner.name == "builtin.unrealized_conversion_cast":
+                return address(buffer.owner.operands[0])
             if isinstance(buffer, ir.OpResult):
                 return _advance(workspace, emitter.position(to_size(get_attribute(buffer.owner.operation, "offset"))))
             if buffer in passed:
@@ -118,17 +138,18 @@ def _build_thread(entry: func.FuncOp, name: str, shared_bytes: Expr, thread_byte
             return _advance(prepared, emitter.position(marks[buffer.arg_number]["aicomp.prepared"]))
 
         wave = barriers = 0
-        for number, op in enumerate(op for op in operations(entry.entry_block) if op.name == "func.call"):
+        for number, op in enumerate(calls := _calls(entry)):
             if wave != (wave := get_attribute(op, "wave", number)) and get_attribute(entry.operation, "parallel", True):
                 barriers += 1
                 func.CallOp([], "barrier", [_advance(team, ARRIVALS), arith.muli(threads, emitter.position(barriers))])
-            casts = list(op.operands)[len(sizes) : -4]
-            buffers = [_as_memref(address(cast.owner.operands[0]), cast.type) for cast in casts]
+            func.CallOp([], "read_clock", [_advance(clock, 8 * number), thread])
+            buffers = [_as_memref(address(flat), flat.type) for flat in list(op.operands)[len(sizes) : -4]]
             rank = thread  # A kernel's only task goes to the thread of rank 0.
             if owner := get_attribute(op, "thread", 0):
                 rank = arith.xori(thread, arith.remui(emitter.position(owner), threads))
                 rank = arith.minui(rank, emitter.position(1))
             func.CallOp([], op.attributes["callee"].value, [*sizes, *buffers, *fixed, rank, threads], loc=op.location)
+        func.CallOp([], "read_clock", [_advance(clock, 8 * len(calls)), thread])
         func.ReturnOp([])
 
 
@@ -163,14 +184,12 @@ def build_entry(module: ir.Operation) -> None:
     }
     with ir.InsertionPoint(module.regions[0].blocks[0]):
         for entry in entry_points(module):
-            name, callees = (
-                entry.name.value,
-                [op.attributes["callee"].value for op in entry.entry_block if op.name == "func.call"],
-            )
-            shared = round_up(to_size(get_attribute(entry.operation, "workspace_bytes", 0)), PAGE)
+            name, callees = entry.name.value, [op.attributes["callee"].value for op in _calls(entry)]
+            shared = round_up(to_size(get_attribute(entry.operation, "workspace_bytes", 0)) + _clock_bytes(entry), PAGE)
             own = round_up(upper_bound(scratch[callee] for callee in callees), PAGE)
             _build_thread(entry, f"{name}_thread", shared, own)
             _build_launch(entry, name, f"{name}_thread", shared, own)
             set_attributes(module, **{f"{name}_bytes": (shared, own)})
             entry.erase()
+        _build_clock()
         _build_barrier(cpu_target_of(module))

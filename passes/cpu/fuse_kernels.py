@@ -17,10 +17,11 @@ from mlir import ir
 from aicomp.dialects import graph
 from aicomp.dialects.function import functions, operations
 from aicomp.dialects.linalg import Generic
-from aicomp.dialects.types import get_attribute, set_attributes
-from aicomp.passes.cpu.kernel_cost import ACTIVATION, WEIGHT, Schedule, Stage, best_schedule
+from aicomp.dialects.types import set_attributes
+from aicomp.passes.cpu.kernel_cost import ACTIVATION, WEIGHT, Schedule, best_schedule
 from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.passes.cpu.vectors import NO_LANES, lane_count
+from aicomp.passes.cpu.spans import Stage
+from aicomp.passes.cpu.vectors import lane_count
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.outline_kernels import layout_of
 from aicomp.passes.lower.regions import enclose
@@ -43,15 +44,7 @@ class Fuser:
     def __init__(self, flow: Dataflow, module: ir.Operation) -> None:
         self.flow, self.target, self.is_joint = flow, cpu_target_of(module), is_enabled(module, "joint")
         self.positions = {generic: number for number, generic in enumerate(flow.generics)}
-        self.vectorised = {
-            g: Vectorised(
-                g.nest,
-                get_attribute(g.operation, "lanes", NO_LANES),
-                self.target,
-                get_attribute(g.operation, "unroll", ()),
-            )
-            for g in flow.generics
-        }
+        self.vectorised = {generic: Vectorised.of(generic, self.target) for generic in flow.generics}
         self.groups = {generic: Group([generic], self._schedule([generic])) for generic in flow.generics}
 
     def _schedule(self, members: list[Generic]) -> Schedule:

@@ -14,8 +14,8 @@ import numpy as np
 
 from aicomp.dialects.scalar import Scalar
 from aicomp.passes.cpu import spans
-from aicomp.passes.cpu.register_tiles import Tile, Vectorised, best_tiles
-from aicomp.passes.cpu.spans import Span
+from aicomp.passes.cpu.register_tiles import Tile, best_tiles
+from aicomp.passes.cpu.spans import Span, Stage
 from aicomp.passes.cpu.vectors import lane_count
 from aicomp.symbolic import CACHE_SIZE, Expr, Variable, ceil_divide, round_up
 
@@ -30,12 +30,6 @@ USABLE_L2 = 0.6  # The share of the cache that can be held while the rest stream
 LAUNCH, BARRIER, TASK, STAGE = 100.0, 2500.0, 40.0, 20.0
 MAX_CANDIDATES = 1500
 CUTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16, 24, 28, 32, 48, 64, 96, 128, 256, 512, 2048)
-
-
-@dataclass(frozen=True)
-class Stage:
-    vectorised: Vectorised
-    sources: tuple[int, ...]  # For each operand, an earlier stage's number, ACTIVATION or WEIGHT.
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,7 @@ def best_schedule(stages: tuple[Stage, ...], hints: tuple[int, ...]) -> Schedule
         spans.clip(Span(Variable("t", axis).expr, np.where(size == WHOLE, math.inf, size), size), extent)
         for axis, (size, extent) in enumerate(zip(tasks.T[:, :, None], root.type.shape, strict=True))
     ]
-    needed = spans.stage_spans([stage.vectorised.nest for stage in stages], [stage.sources for stage in stages], cuts)
+    needed = spans.stage_spans(stages, cuts)
     estimate = _Estimate(stages, needed, hints, len(tasks))
     cycles = estimate.cycles
     if not all(extent.is_constant for stage in stages for extent in stage.vectorised.nest.extents):

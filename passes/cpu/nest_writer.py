@@ -18,6 +18,7 @@ from aicomp.symbolic import ZERO, Expr, Variable, ceil_divide, expr
 
 LINE_BYTES = 64
 MAX_WINDOW = 7  # An innermost reduction this short is unrolled, and neighbouring outputs share its loads.
+CHAIN = 256  # Additions into one accumulator.
 _KINDS = {"max": ("maximumf", "maxsi", "maxui"), "min": ("minimumf", "minsi", "minui")}
 
 
@@ -65,6 +66,7 @@ class NestWriter:
         self.ranges = [*ranges, *map(static_range, nest.extents[self.rank :])]
         self.steps = [axis for axis in range(self.rank, len(nest.extents)) if nest.extents[axis] != 1]
         self.streamed = next((load for load in self.nest.term_loads if load.data.operand == schedule.prefetch), None)
+        self.is_matrix_product = bool(nest.factors)
         tile = list(schedule.tile)
         self.rolled: int | None = None  # A loop that runs in short stretches, within which addresses are linear.
         if self.steps and (last := self.steps[-1]) != schedule.lanes:
@@ -89,8 +91,32 @@ class NestWriter:
                 block = Block(segment.start + counter * segment.tile, segment.tile, segment.filled)
                 return self._loops(axes[1:], tile | {axes[0]: block}, values, body)
 
-            carried = self.emitter.loop(segment.trips, step, carried)
+            carried = (self._in_chains if axes[0] >= self.rank else self.emitter.loop)(segment.trips, step, carried)
         return carried
+
+    def _in_chains(
+        self, trips: Expr, step: Callable[[Expr, list[ir.Value]], list[ir.Value]], carried: list[ir.Value]
+    ) -> list[ir.Value]:
+        """A long sum starts afresh now and then, so that its terms are not rounded away against the total."""
+        emitter, reduction = self.emitter, self.nest.reduction
+        assert reduction
+        dtype, most = reduction.term.dtype, trips.extreme(upper=True)
+        is_short = most is not None and (4 * CHAIN - most).is_nonnegative()
+        if is_short or self.is_matrix_product or reduction.combiner != "add" or not dtype.is_float:
+            return emitter.loop(trips, step, carried)
+
+        def chain(number: Expr, totals: list[ir.Value]) -> list[ir.Value]:
+            zeros = [emitter.widen(emitter.value(scalar.constant(0, dtype)))] * len(totals)
+            sums = emitter.loop(expr(CHAIN), lambda counter, values: step(number * CHAIN + counter, values), zeros)
+            return [
+                emitter.value(emitter.bind(a, dtype) + emitter.bind(b, dtype))
+                for a, b in zip(totals, sums, strict=True)
+            ]
+
+        carried = emitter.loop(trips // CHAIN, chain, carried)
+        return emitter.loop(
+            trips % CHAIN, lambda counter, values: step(trips // CHAIN * CHAIN + counter, values), carried
+        )
 
     def _points(self, tile: Tile, axes: Sequence[int]) -> list[Point]:
         """With the lanes' loop varying fastest, so that a broadcast is used up before the next is loaded."""

@@ -14,7 +14,9 @@ from aicomp.passes.cpu.build_entry import build_entry
 from aicomp.passes.cpu.choose_lanes import choose_lanes
 from aicomp.passes.cpu.fuse_kernels import fuse_kernels
 from aicomp.passes.cpu.place_barriers import place_barriers
+from aicomp.passes.cpu.split_reductions import split_reductions
 from aicomp.passes.cpu.tile_and_vectorize import tile_and_vectorize
+from aicomp.passes.cpu.winograd import winograd
 from aicomp.passes.graph.decompose import decompose
 from aicomp.passes.graph.decompose_attention import decompose_attention
 from aicomp.passes.graph.fold_output_views import fold_output_views
@@ -41,8 +43,10 @@ STAGES: dict[str, list[Pass]] = {
         *(decompose_attention, decompose, simplify, graph_cse, hoist_elementwise, simplify, graph_cse, graph_dce),
         *(
             fold_output_views,
+            winograd,
             graph_to_linalg,
             fuse_elementwise,
+            split_reductions,
             choose_lanes,
             assign_layouts,
             fuse_kernels,

@@ -13,8 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from aicomp.dialects.context import IRError
+from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import Nest, loads_in
 from aicomp.dialects.scalar import Scalar
+from aicomp.dialects.types import get_attribute
 from aicomp.passes.cpu.vectors import NO_LANES, lane_count, minor_axis
 from aicomp.passes.lower.work import SIMPLE, work
 from aicomp.symbolic import CACHE_SIZE
@@ -41,9 +44,24 @@ class Vectorised:
     target: CpuTarget
     unroll: Tile = ()  # What a map's tile must be, in the loops without lanes.
 
+    @classmethod
+    def of(cls, generic: Generic, target: CpuTarget) -> "Vectorised":
+        lanes, unroll = (
+            get_attribute(generic.operation, "lanes", NO_LANES),
+            get_attribute(generic.operation, "unroll", ()),
+        )
+        if not NO_LANES <= lanes < len(generic.nest.extents) or len(unroll) not in (0, generic.nest.type.rank):
+            raise IRError(generic.operation, "has an `aicomp.lanes` or `aicomp.unroll` that does not fit its loops")
+        return cls(generic.nest, lanes, target, unroll)
+
     @property
     def reduces_lanes(self) -> bool:
         return self.lanes >= self.nest.type.rank
+
+    @property
+    def alignment(self) -> Tile:
+        """What its tiles must start at a multiple of."""
+        return () if self.nest.is_view else self.unroll
 
     @cached_property
     def width(self) -> int:
@@ -71,6 +89,8 @@ class Vectorised:
 
         finish = work(nest.body) * self.width + 2 * LOAD + LANE_SUM * self.reduces_lanes
         per_tile = np.zeros(len(tiles)) + finish * points(range(rank)) + loading(loads_in(nest.body))
+        if any(size > 1 for size in self.alignment):  # The body holds each point's arithmetic, and picks one.
+            per_tile = np.zeros(len(tiles)) + 0.7 * finish + 2 * LOAD * (points(range(rank)) + len(nest.loads))
         if nest.reduction:
             loads = loading(nest.term_loads)
             arithmetic = (work(nest.reduction.term) + SIMPLE * (not nest.factors)) * self.width * points(shares)

@@ -13,13 +13,19 @@ import numpy as np
 
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
-from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Shape, Variable, product
+from aicomp.passes.cpu.register_tiles import Vectorised
+from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Shape, Variable, expr, product
 
 
 class Span(NamedTuple):
     start: Expr  # It depends on the task, and may reach past the tensor's ends.
     size: Any  # Infinite for the whole of an axis whose size is symbolic.
     step: Any  # What the start is always a multiple of; 0 if it is 0.
+
+
+class Stage(NamedTuple):
+    vectorised: Vectorised
+    sources: tuple[int, ...]  # For each operand, the number of an earlier stage, or else a negative one.
 
 
 Measure = Callable[[Expr], float]
@@ -55,16 +61,21 @@ def read_spans(nest: Nest, load: Scalar, loops: Sequence[Span], measure: Measure
     return [clip(_span_of(position, loops, measure), extent, measure) for position, extent in axes]
 
 
-def stage_spans(nests: Sequence[Nest], sources: Sequence[Sequence[int]], task: Sequence[Span]) -> list[list[Span]]:
-    """The last nest is the result, and `sources` says which stage, if not negative, each operand is."""
-    spans: dict[int, list[Span]] = {len(nests) - 1: list(task)}
-    for number, nest in reversed(list(enumerate(nests))):
+def stage_spans(stages: Sequence[Stage], task: Sequence[Span]) -> list[list[Span]]:
+    """The last stage is the kernel's result."""
+    spans: dict[int, list[Span]] = {len(stages) - 1: list(task)}
+    for number, (vectorised, sources) in reversed(list(enumerate(stages))):
+        nest = vectorised.nest
+        for axis, unit in enumerate(vectorised.alignment):
+            if unit > 1:
+                blocks = _blocks(spans[number][axis], expr(unit), unit)
+                spans[number][axis] = clip(Span(*(part * unit for part in blocks)), nest.extents[axis])
         loops = loop_spans(nest, spans[number])
         for load in nest.loads:
-            if (source := sources[number][load.data.operand]) >= 0:
-                read = read_spans(nest, load, loops)
-                spans[source] = union(spans[source], read, nests[source].type.shape) if source in spans else read
-    return [spans[number] for number in range(len(nests))]
+            if (source := sources[load.data.operand]) >= 0:
+                read, shape = read_spans(nest, load, loops), nest.operands[load.data.operand].shape
+                spans[source] = union(spans[source], read, shape) if source in spans else read
+    return [spans[number] for number in range(len(stages))]
 
 
 def union(first: Sequence[Span], second: Sequence[Span], shape: Shape, measure: Measure = at_most) -> list[Span]:
@@ -88,7 +99,7 @@ def _span_of(position: Expr, loops: Sequence[Span], measure: Measure) -> Span:
         coefficient = product(atom.expr for atom in monomial if atom not in moving) * factor
         if len(moving) > 1 or math.isinf(scale := abs(measure(coefficient))):
             return _UNKNOWN
-        part = _atom_span(moving[0], loops, measure) if moving else Span(ZERO + 1, 1, 1)
+        part = _atom_span(moving[0], loops, measure) if moving else Span(expr(1), 1, 1)
         if factor < 0 and moving:
             if isinstance(moving[0], Quotient):  # A remainder, which wraps unless its quotient stands still.
                 part = part._replace(size=np.where(part.size > 1, math.inf, 1))
@@ -107,7 +118,11 @@ def _atom_span(atom: Atom, loops: Sequence[Span], measure: Measure) -> Span:
     assert isinstance(atom, Quotient)
     if math.isinf(divisor := measure(atom.divisor)):
         return _UNKNOWN
-    inner = _span_of(atom.dividend, loops, measure)
-    furthest = divisor - np.gcd(inner.step, int(divisor))  # Into its block, that the start can lie.
-    size = np.floor((inner.size - 1 + furthest) / divisor) + 1
-    return Span(inner.start // atom.divisor, size, np.where(furthest, 1, inner.step // int(divisor)))
+    return _blocks(_span_of(atom.dividend, loops, measure), atom.divisor, int(divisor))
+
+
+def _blocks(span: Span, block: Expr, length: int) -> Span:
+    """The blocks of that length that the span touches."""
+    furthest = length - np.gcd(span.step, length)  # Into its block, that the start can lie.
+    size = np.floor((span.size - 1 + furthest) / length) + 1
+    return Span(span.start // block, size, np.where(furthest, 1, span.step // length))

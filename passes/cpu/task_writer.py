@@ -15,11 +15,13 @@ from aicomp.passes.cpu import spans
 from aicomp.passes.cpu.assign_layouts import Arrangement
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.nest_writer import NestSchedule, NestWriter
+from aicomp.passes.cpu.register_tiles import Vectorised
 from aicomp.passes.cpu.segments import Range, static_range
-from aicomp.passes.cpu.spans import Span
+from aicomp.passes.cpu.spans import Span, Stage
 from aicomp.passes.cpu.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack
 from aicomp.symbolic import ZERO, Expr, Shape, Variable, ceil_divide, expr, product, unflatten
+from aicomp.target import CpuTarget
 
 
 class Memory:
@@ -46,6 +48,7 @@ def write_task(
     memories: Mapping[ir.Value, Memory],
     scratch: ir.Value,
     task: ir.Value,
+    target: CpuTarget,
     hints: Sequence[int],
 ) -> Expr:
     """Gives the bytes of scratch memory that it uses."""
@@ -61,8 +64,8 @@ def write_task(
         start = ZERO if count == 1 else emitter.define(emitter.position(position), count) * size
         cuts.append(spans.whole(extent) if count == 1 else Span(start, size, size))
     numbers = {stage.result: number for number, stage in enumerate(stages)}
-    sources = [[numbers.get(value, -1) for value in stage.inputs] for stage in stages]
-    needed = spans.stage_spans([stage.nest for stage in stages], sources, cuts)
+    sources = [tuple(numbers.get(value, -1) for value in stage.inputs) for stage in stages]
+    needed = spans.stage_spans([*map(Stage, [Vectorised.of(stage, target) for stage in stages], sources)], cuts)
 
     buffers = [_local_buffer(stage, part, emitter.lanes) for stage, part in zip(stages[:-1], needed, strict=False)]
     last_reads = {source: number for number, read in enumerate(sources) for source in read}
@@ -114,7 +117,11 @@ def _range(emitter: Emitter, span: Span, extent: Expr) -> Range:
             [start.evaluate({counter.number: n}) for n in range(int(counter.extent or 0))] if counter else [int(start)]
         )
         lengths = frozenset(max(0, min(n + int(size), int(extent)) - max(n, 0)) for n in starts)
-    start = start if start.is_nonnegative() else emitter.define(first, extent + size)
+    if not start.is_nonnegative():
+        step = int(span.step) or 1
+        start = (
+            emitter.define(emitter.integer("divui", first, emitter.position(step)), (extent + size) // step + 1) * step
+        )
     return Range(start, emitter.define(length, size + 1), lengths)
 
 

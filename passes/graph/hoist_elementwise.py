@@ -60,12 +60,25 @@ def _undo(view: Op, operand: ir.Value) -> ir.Value:
     return graph.reshape(graph.broadcast(operand, view.type.shape), source)
 
 
+def _views_to_pass(value: ir.Value) -> list[Op]:
+    views = []
+    while (view := producer(value, "reshape", "transpose")) and (_unfolds_rows(view) or _follows_reduction(value)):
+        views.append(view)
+        value = view.input
+    return views
+
+
 @pattern(*ELEMENTWISE)
 def hoist_map(op: Op) -> ir.Value | None:
     for operand in op.operands:
-        view = producer(operand, "reshape", "transpose")
-        if view and view.type.shape == op.type.shape and (_unfolds_rows(view) or _follows_reduction(operand)):
-            return view.rebuild(op.rebuild(*[_undo(view, other) for other in op.operands]))
+        if type_of(operand).shape == op.type.shape and (views := _views_to_pass(operand)):
+            operands = op.operands
+            for view in views:
+                operands = [_undo(view, other) for other in operands]
+            result = op.rebuild(*operands)
+            for view in reversed(views):
+                result = view.rebuild(result)
+            return result
     return None
 
 
@@ -81,4 +94,5 @@ def hoist_row_reduction(op: Op) -> ir.Value | None:
 @define_pass
 def hoist_elementwise(module: ir.Operation) -> None:
     """Move elementwise ops above reshapes and transposes, where they can be epilogues."""
-    rewrite(module, [hoist_map, hoist_row_reduction])
+    # An op is moved once: between two operands with different views, it would go back and forth for ever.
+    rewrite(module, [hoist_map, hoist_row_reduction], revisit=False)

@@ -31,8 +31,8 @@ def has_one_use(value: ir.Value) -> bool:
     return len(list(islice(value.uses, 2))) == 1
 
 
-def rewrite(module: ir.Operation, patterns: Iterable[Pattern]) -> None:
-    """One sweep from inputs to results. The ops that a pattern builds are visited before the sweep goes on."""
+def rewrite(module: ir.Operation, patterns: Iterable[Pattern], revisit: bool = True) -> None:
+    """One sweep from inputs to results. With `revisit`, the ops that a pattern builds are visited next."""
     patterns = list(patterns)
     for function in functions(module):
         settled: set[ir.Value] = set()
@@ -43,7 +43,7 @@ def rewrite(module: ir.Operation, patterns: Iterable[Pattern]) -> None:
                 settled.add(op.result)
                 continue
             op.result.replace_all_uses_with(replacement)
-            pending += reversed(_new_ops(replacement, settled, {}))
+            pending += reversed(_new_ops(replacement, settled, {}) if revisit else [])
             _erase_with_inputs(op.result, settled)
 
 

@@ -22,8 +22,9 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import compose, loops, type_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.work import SIMPLE, work
-from aicomp.passes.registry import define_pass, is_enabled
+from aicomp.passes.registry import define_pass, is_enabled, target_of
 from aicomp.symbolic import CACHE_SIZE, Shape, product
+from aicomp.target import CudaTarget
 
 ROUND_TRIP = 8.0  # Cycles to store a vector to the L2 cache and load it again.
 MAX_NODES = 160  # Past this, a body spills registers and takes LLVM long.
@@ -51,6 +52,11 @@ def _node_count(nest: Nest) -> int:
     return sum(node.op not in ("constant", "total") for node in scalar.walk(*nest.roots)) - nest.is_view
 
 
+def _is_anchor(generic: Generic) -> bool:
+    """Whether it needs its own loops, which only an epilogue can share."""
+    return generic.nest.reduction is not None or "aicomp.unroll" in generic.operation.attributes
+
+
 def _only_moves(nest: Nest) -> bool:
     return all(node.op in ("load", "guard", "holds", "arith.andi", "constant") for node in scalar.walk(nest.body))
 
@@ -73,7 +79,7 @@ class Planner:
 
     def _cone(self, generic: Generic) -> Cone:
         nest, flow = generic.nest, self.flow
-        if nest.reduction:
+        if _is_anchor(generic):
             return Cone(0, 1, self.epilogues)
         cone = Cone(work(nest.body), 0, False)
         for load in nest.loads:
@@ -96,9 +102,10 @@ class Planner:
         for root in dict.fromkeys(site.root for site in sites):
             self.members[root].append(generic)
         for root, at, in_term in sites:
-            self.nodes[root] += _node_count(nest)
-            if nest.reduction:
+            if _is_anchor(generic):
                 self.anchors[root] = generic
+            else:
+                self.nodes[root] += _node_count(nest)
             for load in nest.term_loads:
                 self.sites[generic.inputs[load.data.operand]][Site(root, load.data.index, True)] = None
             for load in loads_in(nest.body):
@@ -118,14 +125,20 @@ class Planner:
         if is_constant and (nest.reduction or cone.work) and any(s.root.result not in flow.constants for s in sites):
             return False
         roots = {site.root for site in sites}
-        if any(self.nodes[root] + _node_count(nest) > MAX_NODES for root in roots):
+        is_anchor = _is_anchor(generic)
+        if not is_anchor and any(self.nodes[root] + _node_count(nest) > MAX_NODES for root in roots):
             return False
-        if nest.reduction or cone.follows_reduction:
+        if is_anchor or cone.follows_reduction:
             root, at, in_term = sites[0]
             aligned = root.nest.type.shape == nest.type.shape and at == nest.type.index and not in_term
-            return self.epilogues and len(sites) == 1 and aligned and not (nest.reduction and root in self.anchors)
+            return self.epilogues and len(sites) == 1 and aligned and not (is_anchor and root in self.anchors)
         if in_contraction and not _only_moves(nest):
             return False
+        if isinstance(target_of(flow.function.operation.parent), CudaTarget) and any(site.in_term for site in sites):
+            if _only_moves(nest) and len(nest.loads) == 1 and not nest.loads[0].args:
+                return True  # A GPU's copies fill in the padding for nothing.
+            if in_contraction:
+                return False
         evaluations = sum(
             flow.measure(product(self.anchors[root].nest.extents) if in_term else root.nest.type.size)
             for root, _, in_term in sites
@@ -170,9 +183,10 @@ def _inline(flow: Dataflow, planner: Planner) -> None:
         if not members:
             generic.erase()
         elif len(members) > 1:
-            reduction = reductions[planner.anchors[generic]] if generic in planner.anchors else None
+            anchor = planner.anchors.get(generic, generic)
             generic.operation.location = merge_locations(member.operation.location for member in reversed(members))
-            generic.replace(replace(expanded[generic], operands=types, reduction=reduction), values, flow.sizes)
+            nest = replace(expanded[generic], operands=types, reduction=reductions[anchor])
+            generic.replace(nest, values, flow.sizes, **anchor.attributes)
 
 
 def _with_indirects(view: Scalar, indirects: tuple[Scalar, ...]) -> Scalar:

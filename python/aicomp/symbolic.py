@@ -267,12 +267,16 @@ def unflatten(offset: Expr, shape: Iterable[Size]) -> Shape:
 
 
 def upper_bound(sizes: Iterable[Expr]) -> Expr:
-    """A size that is at least each of the given ones: their maximum, if they are constant."""
+    """At least each of the sizes, none of which is negative: their maximum, if they are constant."""
     greatest = ZERO
     for size in sizes:
         if (size - greatest).is_nonnegative():
             greatest = size
-        elif not (greatest - size).is_nonnegative():
+        elif (greatest - size).is_nonnegative():
+            continue
+        elif any(atom.bounds() is None for atom in (*size.atoms, *greatest.atoms)):
+            greatest += size
+        else:
             monomials = size.terms.keys() | greatest.terms.keys()
             greatest = Expr({m: max(size.terms.get(m, 0), greatest.terms.get(m, 0)) for m in monomials})
     return greatest

@@ -17,14 +17,16 @@ class CpuTarget:
     features: str  # LLVM's list, beyond those that the name implies.
     vector_bytes: int
     registers: int
-    l1_bytes: int
     l2_bytes: int
     threads: int  # How many to plan for. The code runs on any number.
-    is_host: bool = False
+    name: str
 
     @property
-    def name(self) -> str:
-        return "cpu" if self.is_host else f"cpu:{self.processor}"
+    def runs_here(self) -> bool:
+        """Whether this host is sure to have every instruction that the code may use."""
+        host = _host(1)
+        levels = [level for level in ("x86-64", "x86-64-v3", "x86-64-v4") if PROCESSORS[level][0] <= host.vector_bytes]
+        return self.processor in (host.processor, *([] if host.is_arm else levels))
 
     @property
     def is_arm(self) -> bool:
@@ -35,17 +37,27 @@ class CpuTarget:
 class CudaTarget:
     chip: str  # As in "sm_90a".
     threads: int = 132  # Streaming multiprocessors.
+    tf32: tuple[str, ...] = ()  # Which of "conv" and "matmul" may round float32 factors to TF32.
 
     @property
     def name(self) -> str:
         return f"cuda:{self.chip}"
 
+    @property
+    def capability(self) -> int:
+        return int(self.chip.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that a block may have."""
+        return {80: 163, 87: 163, 90: 227, 100: 227}.get(self.capability, 99) * KIB
+
 
 Target = CpuTarget | CudaTarget
 
-# Vector bytes, vector registers, and the L1 and L2 caches of the smallest common processor of each family.
-_AVX512, _AVX2 = (64, 32, 32 * KIB, 1024 * KIB), (32, 16, 32 * KIB, 512 * KIB)
-_SSE, _NEON = (16, 16, 32 * KIB, 256 * KIB), (16, 32, 64 * KIB, 1024 * KIB)
+# Vector bytes, vector registers, and the L2 cache of the smallest common processor of each family.
+_AVX512, _AVX2 = (64, 32, 1024 * KIB), (32, 16, 512 * KIB)
+_SSE, _NEON = (16, 16, 256 * KIB), (16, 32, 1024 * KIB)
 _FAMILIES = {
     _AVX512: "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake "
     "sapphirerapids emeraldrapids graniterapids znver4 znver5",
@@ -56,6 +68,8 @@ _FAMILIES = {
     "apple-m1 apple-m2 apple-m3 apple-m4",
 }
 PROCESSORS = {name: family for family, names in _FAMILIES.items() for name in names.split()}
+# The tiles of each family in the host's own instructions, so that any host can check their results.
+EMULATED = {"host-avx512": _AVX512, "host-avx2": _AVX2, "host-neon": _NEON}
 CHIPS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
 
 
@@ -67,9 +81,12 @@ def parse_target(name: str, threads: int | None = None) -> Target:
     threads = threads or os.cpu_count() or 1
     if name == "cpu":
         return _host(threads)
+    if device == "cpu" and model in EMULATED:
+        host = _host(threads)
+        return CpuTarget(host.triple, host.processor, host.features, *EMULATED[model], threads, name)
     if device == "cpu" and model in PROCESSORS:
         triple = f"{'aarch64' if PROCESSORS[model] == _NEON else 'x86_64'}-unknown-linux-gnu"
-        return CpuTarget(triple, model, "", *PROCESSORS[model], threads)
+        return CpuTarget(triple, model, "", *PROCESSORS[model], threads, name)
     raise CompileError(
         f"unknown target {name!r}: use 'cpu', 'cuda', 'cpu:' with one of {', '.join(PROCESSORS)}, "
         f"or 'cuda:' with one of {', '.join(CHIPS)}"
@@ -85,19 +102,8 @@ def _host(threads: int) -> CpuTarget:
         family = _AVX512 if features.get("avx512bw") else _AVX2 if features.get("avx2") else _SSE
     else:
         family = _NEON
-    vector_bytes, registers, l1_bytes, l2_bytes = family
-    caches = _data_caches()
-    sizes = caches.get(1, l1_bytes), caches.get(2, l2_bytes)
-    return CpuTarget(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers, *sizes, threads, True)
-
-
-def _data_caches() -> dict[int, int]:
-    """Bytes by level, where the system tells."""
-    caches = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        files = [folder / name for name in ("type", "level", "size")]
-        if all(file.exists() for file in files):
-            kind, level, size = (file.read_text(encoding="ascii").strip() for file in files)
-            if kind != "Instruction" and size.endswith("K"):
-                caches[int(level)] = int(size[:-1]) * KIB
-    return caches
+    vector_bytes, registers, l2_bytes = family
+    processor, l2_file = llvm.get_host_cpu_name(), Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+    if l2_file.exists():
+        l2_bytes = int(l2_file.read_text(encoding="ascii").strip().removesuffix("K")) * KIB
+    return CpuTarget(triple, processor, features.flatten(), vector_bytes, registers, l2_bytes, threads, "cpu")

@@ -11,14 +11,14 @@ import itertools
 import mmap
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from aicomp.runtime.program import Program
+from aicomp.runtime.program import Kernel, Program
 
 ENTRY_POINTS = ("main", "prepare")
 HUGE_PAGE = 2 << 20
@@ -52,6 +52,7 @@ define void @parallel(ptr %function, ptr %argument, i64 %threads) {
   ret void
 }
 """
+_recordings: list[list[tuple[Kernel, int]]] = []
 _names, _linking = itertools.count(), threading.RLock()
 
 
@@ -78,7 +79,7 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def _link(builder: Any, *symbols: str) -> Any:
+def link(builder: Any, *symbols: str) -> Any:
     for symbol in symbols:
         builder.export_symbol(symbol)
     with _linking:
@@ -87,16 +88,34 @@ def _link(builder: Any, *symbols: str) -> Any:
 
 @cache
 def _openmp() -> Any:
-    return _link(llvm.JITLibraryBuilder().add_ir(_OPENMP_ADAPTER), "parallel")
+    return link(llvm.JITLibraryBuilder().add_ir(_OPENMP_ADAPTER), "parallel")
+
+
+@contextlib.contextmanager
+def record_kernels() -> Iterator[list[tuple[Kernel, int]]]:
+    """Collects each kernel that runs meanwhile, with the ticks of the processor's clock until the next one started."""
+    _recordings.append(recording := [])
+    try:
+        yield recording
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not recording]
+
+
+def _record(kernels: Sequence[Kernel], workspace: Block) -> None:
+    """A call leaves its clock readings at the start of its workspace."""
+    readings = (ctypes.c_int64 * (len(kernels) + 1)).from_address(workspace.address)
+    for recording in _recordings:
+        recording += zip(kernels, [end - start for start, end in itertools.pairwise(readings)], strict=True)
 
 
 class Executable:
     """A loaded program and its prepared memory. Any number of threads may call it at once; each holds no GIL."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, parallel: int | None = None) -> None:
+        self._parallel = parallel or _openmp()["parallel"]
         names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
-        self._library = _link(llvm.JITLibraryBuilder().add_object_img(program.code), *names)
-        self._prepared = Block(program.prepared_bytes)
+        self._library = link(llvm.JITLibraryBuilder().add_object_img(program.code), *names)
+        self._prepared, self._kernels = Block(program.prepared_bytes), program.kernels
         words = program.size_count + program.input_count
         #: run(threads, *sizes, *input addresses, *output addresses) -> status
         self.run = self._bind("main", words + program.output_count)
@@ -110,8 +129,8 @@ class Executable:
     def _bind(self, name: str, words: int, keeps_workspace: bool = True) -> Callable[..., int]:
         function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library[name])
         pack = struct.Struct(f"{len(Word) + words}q").pack
-        parallel, owned = _openmp()["parallel"], (self._library, self._prepared)
-        prepared, idle = self._prepared.address, [Block(0)]
+        parallel, owned = self._parallel, (self._library, self._prepared)
+        prepared, kernels, idle = self._prepared.address, self._kernels, [Block(0)]
 
         def call(*values: int) -> int:
             try:
@@ -121,6 +140,8 @@ class Executable:
             while (status := function(pack(parallel, prepared, workspace.address, workspace.size, *values))) < 0:
                 workspace = Block(-status)
             if keeps_workspace:
+                if _recordings:
+                    _record(kernels, workspace)
                 idle.append(workspace)
             return status  # type: ignore[no-any-return]
 
