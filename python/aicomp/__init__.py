@@ -10,14 +10,33 @@ from aicomp.errors import CompileError, UnsupportedError
 
 if TYPE_CHECKING:
     from aicomp.api import FallbackWarning, compile, explain, lower
+    from aicomp.runtime.saved import load
+    from aicomp.runtime.saved_file import LoadError
+    from aicomp.saving import save
 
-__all__ = ["CompileError", "FallbackWarning", "UnsupportedError", "compile", "explain", "lower"]
+__all__ = [
+    "CompileError",
+    "FallbackWarning",
+    "LoadError",
+    "UnsupportedError",
+    "compile",
+    "explain",
+    "load",
+    "lower",
+    "save",
+]
+_HOMES = {
+    **dict.fromkeys(["compile", "explain", "lower", "FallbackWarning"], "api"),
+    "save": "saving",
+    "load": "runtime.saved",
+    "LoadError": "runtime.saved_file",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'aicomp' has no attribute {name!r}")
-    return getattr(importlib.import_module("aicomp.api"), name)
+    return getattr(importlib.import_module(f"aicomp.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -27,7 +27,7 @@ class _Call:
     journal: Journal
     reason: str = "a new graph"
     graphs: dict["_Graph", None] = dataclasses.field(default_factory=dict)
-    errors: list[str] = dataclasses.field(default_factory=list)
+    failures: list[Fallback] = dataclasses.field(default_factory=list)
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -47,35 +47,41 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], options: dict[str, 
     return graph
 
 
-def run_in_frames(
-    frame: Sequence[Any], options: Options, journal: Journal, notes: Sequence[Fallback], may_compile: bool = True
-) -> Any:
-    """Calls the model through Dynamo, which compiles each frame as far as it goes."""
-    call = _Call(journal)
-    token = _call.set(call)
-    try:
-        with dynamo.frame_settings(call.errors.append if options.fallback else None):
-            result = (_frames(options) if may_compile else dynamo.without_compiling(dynamo.call))(*frame)
-    finally:
-        _call.reset(token)
-        journal.latest = (lambda: Report(fallbacks=list(notes)), *(graph.report for graph in call.graphs))
-    for error in call.errors:
-        journal.notify(Fallback("a function", "this call", f"tracing it failed: {error}"))
-    for graph in call.graphs:
-        if graph.failure:
-            journal.notify(graph.failure)
-    return result
+class FrameRunner:
+    """Runs the calls of one model that are not one graph, or are trained."""
+
+    def __init__(self, options: Options, journal: Journal) -> None:
+        self._journal = journal
+        self._frames = dynamo.Frames(_backend_for(options), _note_retrace, _note_error if options.fallback else None)
+
+    def run(self, frame: Sequence[Any], notes: Sequence[Fallback], may_compile: bool) -> Any:
+        call, journal = _Call(self._journal), self._journal
+        token = _call.set(call)
+        try:
+            result = self._frames(frame, may_compile)
+        finally:
+            _call.reset(token)
+            journal.latest = (lambda: Report(fallbacks=list(notes)), *(graph.report for graph in call.graphs))
+        for failure in [*call.failures, *(graph.failure for graph in call.graphs)]:
+            if failure:
+                journal.notify(failure)
+        return result
 
 
 @cache
-def _frames(options: Options) -> Callable[..., Any]:
-    """Dynamo keeps graphs for ever, on the code that they came from. So models share one backend, and its graphs."""
+def _backend_for(options: Options) -> Callable[..., Runner]:
+    """Dynamo keeps a graph as long as the code that it came from. So models share one backend, and its graphs."""
+    return lambda module, examples: backend(module, examples, vars(options))
 
-    def note_failure(reason: str) -> None:
-        if call := _call.get():
-            call.reason = reason.partition("\n")[0].partition("  #")[0].split(": ", 1)[-1]
 
-    return dynamo.compile_frames(lambda module, examples: backend(module, examples, vars(options)), note_failure)
+def _note_retrace(reason: str) -> None:
+    if call := _call.get():
+        call.reason = reason.partition("\n")[0].partition("  #")[0].split(": ", 1)[-1]
+
+
+def _note_error(error: str) -> None:
+    if call := _call.get():
+        call.failures.append(Fallback("a function", "this call", f"tracing it failed: {error}"))
 
 
 class _Graph:

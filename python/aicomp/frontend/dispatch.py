@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from aicomp.frontend import cache, devices, private, progress
+from aicomp.frontend.examples import Example, describe_call
 from aicomp.frontend.guards import Mismatch
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Code
@@ -32,8 +33,10 @@ class Dispatcher:
     def __init__(self, model: Callable[..., Any], options: Options) -> None:
         self.model, self.options, self.journal = model, options, Journal()
         self.warm: tuple[Callable[[Any, Any], Any], ...] = ()
+        self.examples: list[Example] = []  # The arguments of the calls that made variants, for `aicomp.save`.
         self._variants: list[Variant] = []
         self._in_frames: dict[Any, Sequence[Fallback]] = {}  # Kinds of call, and why they are not one graph.
+        self._frames: Any = None
         self._inputs_overlap = self._expects_gradients = False
         self._lock = threading.RLock()
 
@@ -81,6 +84,7 @@ class Dispatcher:
         if isinstance(values, Mismatch):
             raise NotWholeError(Fallback("the call as one graph", "the call", f"while it was traced, {values.reason}"))
         self._variants.append(variant := Variant(recipe, code, self.journal))
+        self.examples.append(describe_call(*frame[1:]))
         entry = self._select(variant, frame, values)
         self.journal.compilations.append(Compilation(reason, recipe.inputs, time.perf_counter() - start, bool(stored)))
         return entry
@@ -138,11 +142,12 @@ class Dispatcher:
         return result if may_be_users else self._run_in_frames(frame, notes)
 
     def _run_in_frames(self, frame: Frame, notes: Sequence[Fallback]) -> Any:
-        from aicomp.frontend.backend import run_in_frames
+        from aicomp.frontend.backend import FrameRunner
 
         if not (may_compile := len(self.journal.compilations) < GRAPH_LIMIT):
             self._give_notice(Fallback("new graphs", "this call", f"{GRAPH_LIMIT} have been compiled"))
-        return run_in_frames(frame, self.options, self.journal, notes, may_compile)
+        self._frames = self._frames or FrameRunner(self.options, self.journal)
+        return self._frames.run(frame, notes, may_compile)
 
     def _run_in_pytorch(self, frame: Frame, reason: str) -> Any:
         self._give_notice(fallback := Fallback("the whole model", "this call", reason))

@@ -3,7 +3,6 @@
 import builtins
 import copy
 import random
-import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -45,9 +44,8 @@ class CaptureError(Exception):
         frames = getattr(cause, "real_stack", None) or []
         self.stack_trace = "\n".join(f'File "{frame.filename}", line {frame.lineno}' for frame in frames)
         # Tracing met an exception, which eager PyTorch may well raise too.
-        self.may_be_users = not isinstance(cause, exc.Unsupported) or bool(
-            re.search("exception|bind", lines[0].lower())
-        )
+        is_exception = any(word in lines[0].lower() for word in ("exception", "bind"))
+        self.may_be_users = is_exception or not isinstance(cause, exc.Unsupported)
 
 
 @dataclass
@@ -55,7 +53,6 @@ class Captured:
     """A call as Dynamo's graph, and the bytecode that feeds the graph and builds the call's result."""
 
     graph: fx.GraphModule | None  # None if no tensor is computed.
-    examples: list[Any]
     weights: dict[int, Any]  # The source of each input that the bytecode does not pass.
     bytecode: types.CodeType
     graph_name: str  # The global by which the bytecode calls the graph.
@@ -74,13 +71,13 @@ def _known(settings: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def tracing_settings() -> Iterator[None]:
-    with convert_frame.compile_lock, config.patch(_known(_SETTINGS)), _repaired(_ignore):
+    with convert_frame.compile_lock, config.patch(_known(_SETTINGS)):
         yield
 
 
 def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Callable[[Any], bool]) -> Captured:
     """Traces `call`. Sizes that differ among the histories, or from them, become symbols."""
-    found: dict[str, Any] = {"graph": None, "examples": [], "weights": {}, "graph_name": ""}
+    found: dict[str, Any] = {"graph": None, "weights": {}, "graph_name": ""}
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         unwrap_floats(module)
@@ -92,7 +89,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
             if isinstance(example, torch.Tensor) and is_weight(origin)
         }
         graph = fx.GraphModule(module, copy.deepcopy(module.graph))
-        found.update(graph=graph, examples=list(examples), weights=weights, graph_name=module.meta["backend_id"])
+        found.update(graph=graph, weights=weights, graph_name=module.meta["backend_id"])
         # Dynamo goes on to write bytecode that fetches each input. Without the weights, that costs a call nothing.
         for position in weights:
             for user in list(inputs[position].users):
@@ -100,83 +97,72 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
             module.graph.erase_node(inputs[position])
         return call
 
-    scope: dict[str, Any] = {"__builtins__": vars(builtins), "__name__": "aicomp.captured"}
-    code, state = call.__code__.replace(), pgo.CodeState()
+    function, work = _new_call(), repairs.Work()
+    code, scope, sizes = function.__code__, function.__globals__, work.sizes[pgo.CodeId.make(function.__code__)]
     for history in histories:
         for name, entry in history.items():
-            state.automatic_dynamic[name] |= entry
-    states, identity = pgo.get_code_state(), pgo.CodeId.make(code)
-    states[identity] = state
-    context = CompileContext(convert_frame.get_compile_id({}))
+            sizes.automatic_dynamic[name] |= entry
     random_state = random.getstate()
     try:
         with (
+            _working(work),
+            layers.as_in_eager(),
             utils.get_metrics_context(),
-            compile_context(context),
             torch_function_mode_stack_state_mgr,
-            layers.unfused_attention(),
+            compile_context(CompileContext(convert_frame.get_compile_id({}))),
         ):
-            result = convert_frame.compile_frame(code, scope, dict(frame), vars(builtins), (), backend, True, set())
+            result = convert_frame.compile_frame(code, scope, frame, vars(builtins), (), backend, True, set())
     except Exception as error:
         raise CaptureError(error) from error
     finally:
-        del states[identity]
         random.setstate(random_state)
-    output = result.tracer_output.output_graph
-    return Captured(
-        **found, bytecode=result.bytecode, scope=scope, output=output, history=dict(state.automatic_dynamic)
-    )
+    output, history = result.tracer_output.output_graph, dict(sizes.automatic_dynamic)
+    return Captured(**found, bytecode=result.bytecode, scope=scope, output=output, history=history)
+
+
+def _new_call() -> types.FunctionType:
+    """Dynamo keeps what it compiles on a function's code and in its globals, so each model gets its own."""
+    return types.FunctionType(call.__code__.replace(), {"__builtins__": vars(builtins), "__name__": "aicomp.captured"})
 
 
 @contextmanager
-def _repaired(listener: Callable[[str], None]) -> Iterator[None]:
-    token = repairs.listener.set(listener)
+def _working(work: repairs.Work) -> Iterator[None]:
+    token = repairs.current.set(work)
     try:
         # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
         with shape_config.patch(use_duck_shape=False):
             yield
     finally:
-        repairs.listener.reset(token)
+        repairs.current.reset(token)
 
 
-@contextmanager
-def frame_settings(on_error: Callable[[str], None] | None) -> Iterator[None]:
-    """For a call through `compile_frames`. With `on_error`, a frame that cannot be traced runs in PyTorch."""
-    try:
-        with config.patch({**_FRAME_SETTINGS, "suppress_errors": bool(on_error)}), _repaired(on_error or _ignore):
-            yield
-    except exc.BackendCompilerFailed as error:
-        raise error.inner_exception from None
+class Frames:
+    """Calls one model through Dynamo's own dispatch, which traces each frame as far as it goes.
 
+    `on_retrace` hears why a frame is traced again. With `on_error`, one that cannot be traced runs in PyTorch.
+    """
 
-def _ignore(_: str) -> None:
-    pass
+    def __init__(
+        self, backend: Callable[..., Any], on_retrace: Callable[[str], None], on_error: Callable[[str], None] | None
+    ) -> None:
+        function = _new_call()
+        self._compiling = torch._dynamo.optimize(backend, guard_fail_fn=lambda fail: on_retrace(fail.reason))(function)
+        self._running = torch._dynamo.run(function)
+        self._work = repairs.Work(on_error)
+        self._settings = _known(_SETTINGS | _NO_LIMITS | {"suppress_errors": on_error is not None})
 
-
-_FRAME_SETTINGS = _known(_SETTINGS | _NO_LIMITS)
-
-
-def compile_frames(backend: Callable[..., Any], on_failure: Callable[[str], None]) -> Callable[..., Any]:
-    """`call`, with each frame under it traced as far as it goes. `on_failure` hears why one is traced again."""
-    optimize = torch._dynamo.optimize(backend, guard_fail_fn=lambda failure: on_failure(failure.reason))
-    wrapped: Callable[..., Any] = optimize(call)
-    return wrapped
-
-
-def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs the frames that are compiled already, and the others in PyTorch."""
-    wrapped: Callable[..., Any] = torch._dynamo.run(function)
-    return wrapped
+    def __call__(self, frame: Sequence[Any], may_compile: bool) -> Any:
+        try:
+            with config.patch(self._settings), _working(self._work):
+                return (self._compiling if may_compile else self._running)(*frame)
+        except exc.BackendCompilerFailed as error:
+            raise error.inner_exception from None
 
 
 def input_name(node: fx.Node) -> str:
     """Where Dynamo found an input of its graph."""
     source = getattr(node, "_dynamo_source", None)
-    return source_name(source) if source else str(node.target)
-
-
-def source_name(source: Any) -> str:
-    return str(source.name() if callable(source.name) else source.name)
+    return str(source.name if source else node.target)
 
 
 def break_reason(module: fx.GraphModule) -> tuple[str, str] | None:

@@ -139,6 +139,10 @@ def is_composite(operator: Any) -> bool:
     return operator.namespace != "prim" and bool(operator._can_decompose())
 
 
+def has_fake(operator: Any) -> bool:
+    return torch._C.DispatchKey.Meta in operator.py_kernels
+
+
 def returns_nothing(operator: Any) -> bool:
     return not operator._schema.returns
 

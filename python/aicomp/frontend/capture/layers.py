@@ -1,42 +1,31 @@
-"""Layers of `torch.nn` that hand all their work to one fused operator, traced as the operators inside instead."""
+"""Makes `nn.TransformerEncoder` and its layers trace to what they compute in eager PyTorch."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._decomp import decompositions
 
-# A recurrent layer is unrolled, and compile time grows with it: 128 steps take about as long as BERT does.
-LONGEST_UNROLLED = 128
+from aicomp.frontend.capture import fakes
 
 _encode = nn.TransformerEncoder.forward
-_mkldnn_lstm = decompositions.mkldnn_one_layer_lstm
-
-
-def unrolled_lstm() -> AbstractContextManager[Any]:
-    return mock.patch.object(decompositions, "mkldnn_one_layer_lstm", _lstm)
 
 
 @contextmanager
-def unfused_attention() -> Iterator[None]:
+def as_in_eager() -> Iterator[None]:
     with ExitStack() as stack:
         if torch.backends.mha.get_fastpath_enabled():
-            stack.enter_context(mock.patch.object(torch.backends.mha, "get_fastpath_enabled", _is_running))
             if nn.TransformerEncoder.forward is _encode:
                 stack.enter_context(mock.patch.object(nn.TransformerEncoder, "forward", _encode_as_nested))
+            if not fakes.has_fake(torch.ops.aten._transformer_encoder_layer_fwd.default):  # As in PyTorch 2.11.
+                stack.enter_context(mock.patch.object(torch.backends.mha, "get_fastpath_enabled", _is_running))
         yield
 
 
 def _is_running() -> bool:
     return not torch.compiler.is_dynamo_compiling()  # Other threads keep their fast path.
-
-
-def _lstm(sequence: Tensor, *args: Any, **kwargs: Any) -> Any:
-    is_short = isinstance(sequence.shape[0], int) and sequence.shape[0] <= LONGEST_UNROLLED
-    return (decompositions.one_layer_lstm if is_short else _mkldnn_lstm)(sequence, *args, **kwargs)
 
 
 def _encode_as_nested(

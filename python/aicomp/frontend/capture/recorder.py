@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from aicomp import importer
 from aicomp.frontend import devices, host
-from aicomp.frontend.capture import fakes, floats
+from aicomp.frontend.capture import backward, fakes, floats
 from aicomp.frontend.capture.views import SPLITS, View, is_view
 
 aten = torch.ops.aten
@@ -66,7 +66,7 @@ class Recorder(fakes.TorchDispatchMode):
         self.written_inputs: set[fx.Node] = set()
         self._inputs_overlap = inputs_overlap
         self._entries: dict[int, _Entry] = {}
-        self._decompositions = importer.decompositions()
+        self._decompositions = backward.RULES | importer.decompositions()
 
     def add_input(self, value: Any, **meta: Any) -> fx.Node:
         node = self._node("placeholder", "input", (), {}, value)

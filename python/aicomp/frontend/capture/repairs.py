@@ -4,13 +4,15 @@ import logging
 import numbers
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
-from torch._dynamo import convert_frame, source, trace_rules
+from torch._dynamo import convert_frame, pgo, source, trace_rules
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ConstantVariable
@@ -18,9 +20,17 @@ from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend import private
 
-# Set while Dynamo works for `aicomp.compile`, to a function that hears of the frames that it fails on. At other
-# times the corrections change nothing that worked, so they leave the user's own `torch.compile` as it was.
-listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+
+@dataclass
+class Work:
+    """Dynamo's work for one compiled model."""
+
+    on_error: Callable[[str], None] | None = None  # Hears of the frames that cannot be traced.
+    sizes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))  # Those seen, for each function.
+
+
+# Unless this is set, the corrections change nothing that worked, and leave the user's own `torch.compile` alone.
+current: ContextVar[Work | None] = ContextVar("current", default=None)
 _BY_IDENTITY = (type, types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _LAYERS = str(Path(nn.modules.__file__).parent)
 
@@ -28,7 +38,7 @@ _LAYERS = str(Path(nn.modules.__file__).parent)
 def _is_skipped(code: Any, *args: Any, **kwargs: Any) -> bool:
     """Dynamo leaves a layer of `torch.nn` in PyTorch if it is called from code between graph breaks."""
     is_forward = isinstance(code, types.CodeType) and code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
-    return not (is_forward and listener.get()) and _dynamo_is_skipped(code, *args, **kwargs)
+    return not (is_forward and current.get()) and _dynamo_is_skipped(code, *args, **kwargs)
 
 
 def _globals_of(self: Any, name: str) -> Any:
@@ -46,7 +56,7 @@ def _build_variable(self: Any, value: Any) -> Any:
     root = self.source
     while hasattr(root, "base"):
         root = root.base
-    if listener.get() and isinstance(root, source.LocalSource | source.GlobalSource):
+    if current.get() and isinstance(root, source.LocalSource | source.GlobalSource):
         if type(value).__module__ == "numpy" and isinstance(value, numbers.Real):
             install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))
             install_guard(self.source.make_guard(GuardBuilder.EQUALS_MATCH))
@@ -60,19 +70,26 @@ def _build_variable(self: Any, value: Any) -> Any:
     return _dynamo_build_variable(self, value)
 
 
+def _sizes_seen() -> Any:
+    """Dynamo would make a size symbolic because it differs between two models."""
+    work = current.get()
+    return work.sizes if work else _dynamo_sizes_seen()
+
+
 def _report_briefly(record: logging.LogRecord) -> bool:
     """Dynamo logs pages of its own stack when it leaves a frame to PyTorch."""
-    hear = listener.get()
-    if hear is None or not record.exc_info:
+    work = current.get()
+    if work is None or work.on_error is None or not record.exc_info:
         return True
     if record.levelno >= logging.WARNING:
-        hear(str(record.exc_info[1]).strip().partition("\n\n")[0])
+        work.on_error(str(record.exc_info[1]).strip().partition("\n\n")[0])
     return False
 
 
 logging.getLogger(convert_frame.__name__).addFilter(_report_briefly)
 _dynamo_build_variable = VariableBuilder.__call__
 VariableBuilder.__call__ = _build_variable  # type: ignore[method-assign]
+_dynamo_sizes_seen, pgo.get_code_state = pgo.get_code_state, _sizes_seen
 _dynamo_is_skipped, trace_rules.check = trace_rules.check, _is_skipped
 _dynamo_globals_of = InliningInstructionTranslator.get_globals_source_and_value
 InliningInstructionTranslator.get_globals_source_and_value = _globals_of  # type: ignore[method-assign]

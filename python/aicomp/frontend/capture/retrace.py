@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import host, private
-from aicomp.frontend.capture import fakes, layers
+from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.recorder import BOOKKEEPING, Recorder, UntraceableError
 
 
@@ -39,7 +39,7 @@ def retrace(module: fx.GraphModule, inputs_overlap: bool = False) -> Traced:
     for example in examples:
         if not isinstance(example, (fakes.FakeTensor, int, *fakes.SYMBOLIC)) or getattr(example, "is_sparse", False):
             raise UntraceableError(f"one of its inputs is a {type(example).__name__}")
-    with fakes.running_in(mode), layers.unrolled_lstm():
+    with fakes.running_in(mode):
         settings = private.global_settings()
         try:
             traced = _trace(module, examples, inputs_overlap)

@@ -14,7 +14,7 @@ from torch._guards import TracingContext
 
 from aicomp.errors import CompileError
 from aicomp.frontend import devices, private
-from aicomp.frontend.capture import fakes, layers
+from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import fake_value
 from aicomp.frontend.plan import Code, Runner
@@ -39,7 +39,7 @@ def with_backward(
 
     derive = aot_autograd(fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition)
     try:
-        with config.patch(_SETTINGS), fakes.eager_definitions(), layers.unrolled_lstm():
+        with config.patch(_SETTINGS), fakes.eager_definitions():
             runner: Runner = derive(module, list(examples))
     except (CompileError, UntraceableError, RestartAnalysis):
         raise

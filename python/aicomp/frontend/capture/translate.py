@@ -1,6 +1,5 @@
 """Rewrites Dynamo's guards as our own, and adds those that it leaves out: hooks, and the methods that it inlined."""
 
-import builtins
 import enum
 import inspect
 import re
@@ -16,8 +15,9 @@ from torch import nn
 
 from aicomp.frontend import private
 from aicomp.frontend.capture.dynamo import Captured
+from aicomp.frontend.capture.steps import NotReachedError, Steps, UncheckedError, UnguardableError, kinds_of
 from aicomp.frontend.fingerprints import ATOMS, Describer
-from aicomp.frontend.guards import LOCALS, Fact, Guards, Held, Result, Step, take
+from aicomp.frontend.guards import Fact, Guards, Result
 from aicomp.frontend.witnesses import is_mutable
 
 # The settings of `private.global_settings` and `private.active_transform` cover these.
@@ -38,71 +38,21 @@ _STEP_GUARDS = {
     **dict.fromkeys(["DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"], ("contains", "key")),
     **dict.fromkeys(["NOT_NONE_MATCH", "WEAKREF_ALIVE"], ("is not None", None)),
 }
-_ATTRIBUTE_SOURCES = {
-    "TypeDictSource": "__dict__",
-    "TypeMROSource": "__mro__",
-    "CodeSource": "__code__",
-    "ClosureSource": "__closure__",
-    "NamedTupleFieldsSource": "_fields",
-}
-_STEP_SOURCES = {
-    "TypeSource": "type",
-    "WeakRefCallSource": "call",
-    "DataclassFieldsSource": "fields",
-    "NumpyTensorSource": "from NumPy",
-}
-_INDEX_SOURCES = {
-    "ConstDictKeySource": "key",
-    "NonSerializableSetGetItemSource": "element",
-    "ListGetItemSource": "list item",
-    "DictSubclassGetItemSource": "dict item",
-    "DictGetItemSource": "item",
-    "GetItemSource": "item",
-}
 # Dynamo decides how to call an object from these, without tracing them.
 _PROTOCOL = ("__call__", "_call_impl", "forward", "__getattr__", "__getattribute__", "__setattr__")
 _LIBRARIES = (str(Path(torch.__file__).parent) + "/", "<frozen", "<string>", str(Path(__file__).parent) + "/")
-
-
-class UnguardableError(Exception):
-    """Dynamo relies on something that our guards cannot express."""
-
-
-class _UncheckedError(Exception):
-    """The value belongs to the standard library or to Dynamo itself."""
-
-
-class _NotReachedError(Exception):
-    """No step leads to this global yet."""
-
-
-def _kinds(source: Any) -> list[str]:
-    return [kind.__name__ for kind in type(source).__mro__]
-
-
-def is_weight(source: Any) -> bool:
-    """Whether a tensor is held by the model or by a global, in a place that a step can reach."""
-    while hasattr(source, "base"):
-        if {"NumpyTensorSource", "FloatTensorSource", "GradSource"}.intersection(_kinds(source)):
-            return False
-        source = source.base
-    return getattr(source, "local_name", None) == "model" or "GlobalSource" in _kinds(source)
 
 
 class Translator:
     """Builds the guards for a captured call. It must run before anything changes the model or the arguments."""
 
     def __init__(self, captured: Captured, frame: Sequence[Any]) -> None:
-        self._captured, self._frame = captured, frame
-        self._steps: dict[Step, int] = {}
-        self._values: list[Any] = []
+        self._captured, self.steps = captured, Steps(captured.scope, frame)
+        self._step, self._values = self.steps.add, self.steps.values
         self._facts: dict[Fact, None] = {}
-        self._sources: dict[Any, int] = {}
         self._classes: set[type] = set()
         self._traced = {id(code): code for code in captured.output.traced_code}
         self.is_portable = True
-        for name in LOCALS:
-            self._step("local", None, name)
 
     def add_guards(self) -> None:
         if None in private.default_devices():
@@ -112,7 +62,7 @@ class Translator:
         while pending:  # Globals that no module holds are found through functions, which other guards lead to.
             waiting = [guard for guard in pending if not self._try_guard(guard)]
             if len(waiting) == len(pending):
-                self._hold_by_reference(waiting[0].originating_source)
+                self.steps.hold_by_reference(waiting[0].originating_source)
             pending = waiting
         hooks = self._step("module", None, nn.Module.__module__)
         for table in private.HOOK_TABLES:
@@ -142,56 +92,17 @@ class Translator:
 
     def finish(self) -> Guards:
         conditions = self._conditions()
+        for step in self.steps.identities:
+            self._expect(step, "identity")
         constants = Describer()
         constants.describe(self._captured.bytecode.co_consts)
         self.is_portable &= not constants.opaque
-        self.is_portable &= self._covers_traced_code()
+        self.is_portable &= self.steps.is_portable and self._covers_traced_code()
         facts, describer = tuple(sorted(self._facts, key=lambda fact: fact.step)), Describer()
         expected = tuple(fact.observe(self._values[fact.step], describer) for fact in facts)
         self.is_portable &= not describer.opaque
         settings = private.global_settings()
-        return Guards(settings, tuple(self._steps), facts, expected, conditions, tuple(describer.opaque))
-
-    def locate(self, source: Any) -> int:
-        """The step that gives a source's value."""
-        try:
-            return self._source(source)
-        except _NotReachedError:
-            self._hold_by_reference(source)
-            return self._source(source)
-
-    def locate_value(self, value: Any) -> int:
-        """A step that gives this object."""
-        found = self._find(value)
-        if found is not None:
-            return found
-        self.is_portable &= isinstance(value, type | types.FunctionType)  # Those are stored by name.
-        return self._step("object", None, Held(value))
-
-    def _find(self, value: Any) -> int | None:
-        if isinstance(value, types.ModuleType):
-            return self._step("module", None, value.__name__)
-        if value is vars(builtins):
-            return self._step("attribute", self._step("module", None, "builtins"), "__dict__")
-        step = next((step for step, known in enumerate(self._values) if known is value), None)
-        if step is not None:
-            self._expect(step, "identity")
-        return step
-
-    def _hold_by_reference(self, source: Any) -> None:
-        while hasattr(source, "base"):
-            source = source.base
-        self._sources[source] = self.locate_value(self._captured.scope[source.global_name])
-
-    def _step(self, kind: str, start: int | None, key: Any = None) -> int:
-        step = Step(kind, start, key)
-        if step not in self._steps:
-            try:
-                self._values.append(take(step, self._values, self._frame))
-            except Exception as error:
-                raise UnguardableError(f"{type(error).__name__} while reading a guarded value: {error}") from error
-            self._steps[step] = len(self._steps)
-        return self._steps[step]
+        return Guards(settings, tuple(self.steps.numbers), facts, expected, conditions, tuple(describer.opaque))
 
     def _expect(self, step: int, kind: str = "value") -> None:
         self._facts[Fact(step, kind)] = None
@@ -200,68 +111,22 @@ class Translator:
         elif kind == "value" and isinstance(self._values[step], types.FunctionType):
             self._expect_function(step)
 
-    def _source(self, source: Any) -> int:
-        if source not in self._sources:
-            self._sources[source] = self._new_source(source, _kinds(source))
-        return self._sources[source]
-
-    def _new_source(self, source: Any, kinds: list[str]) -> int:
-        kind = kinds[0]
-        if kind == "LocalSource":
-            return LOCALS.index(source.local_name)
-        if kind == "ImportSource":
-            return self._step("module", None, source.module_name.partition(".")[0])
-        if kind in ("GlobalSource", "GlobalWeakRefSource"):
-            value = self._captured.scope[source.global_name]
-            if isinstance(value, types.ModuleType) and value.__name__.startswith("torch._dynamo"):
-                raise _UncheckedError
-            if (found := self._find(value() if kind == "GlobalWeakRefSource" else value)) is None:
-                raise _NotReachedError() if kind == "GlobalSource" else UnguardableError("it holds a weak reference")
-            return found
-        if kind in ("SkipGuardSource", "TorchFunctionModeStackSource"):  # The settings have the default device.
-            raise _UncheckedError
-        if not hasattr(source, "base"):
-            raise UnguardableError(f"it reads a {kind}")
-        start = self._source(source.base)
-        if "NNModuleSource" in kinds or kind == "FloatTensorSource":
-            return start
-        if kind == "CallMethodItemSource":
-            return (
-                start
-                if type(self._values[start]) is float
-                else self._step("call", self._step("attribute", start, "item"))
-            )
-        if "AttrSource" in kinds or kind in ("GradSource", *_ATTRIBUTE_SOURCES):
-            return self._step("attribute", start, _ATTRIBUTE_SOURCES.get(kind) or source.member)
-        if kind == "GenericAttrSource":
-            return self._step("own attribute", start, source.member)
-        if kind == "DefaultsSource":
-            return self._step("item", self._step("attribute", start, source.field), source.idx_key)
-        if kind == "TensorPropertySource":
-            return self._step(source.prop.name.lower().removeprefix("storage_"), start, source.idx)
-        if kind in _STEP_SOURCES:
-            return self._step(_STEP_SOURCES[kind], start)
-        if kind in _INDEX_SOURCES and not getattr(source, "index_is_slice", False):
-            key = Result(self._source(source.index)) if "Source" in _kinds(source.index) else source.index
-            return self._step(_INDEX_SOURCES[kind], start, key)
-        raise UnguardableError(f"it reads a {kind}")
-
     def _try_guard(self, guard: Any) -> bool:
         name = guard.create_fn_name()
         try:
             if name not in _GLOBAL_GUARDS:
                 self._guard(name, guard.originating_source, getattr(guard.create_fn, "keywords", {}))
-        except _NotReachedError:
+        except NotReachedError:
             return False
-        except _UncheckedError:
+        except UncheckedError:
             pass
         return True
 
     def _guard(self, name: str, source: Any, arguments: dict[str, Any]) -> None:
         if name == "HASATTR" and "attr" not in arguments:  # Before PyTorch 2.13 the source is the attribute itself.
-            source = source.base if "NNModuleSource" in _kinds(source) else source
+            source = source.base if "NNModuleSource" in kinds_of(source) else source
             source, arguments = source.base, {"attr": source.member}
-        step = self._source(source)
+        step = self.steps.of_source(source)
         value = self._values[step]
         if name == "CLOSURE_MATCH" and isinstance(value, types.FunctionType):
             self._expect_function(step)
@@ -274,7 +139,7 @@ class Translator:
             kind, argument = _STEP_GUARDS[name]
             self._expect(self._step(kind, step, arguments[argument] if argument else None))
         elif name == "DUPLICATE_INPUT":
-            self._expect(self._step("is", step, Result(self._source(arguments["source_b"]))))
+            self._expect(self._step("is", step, Result(self.steps.of_source(arguments["source_b"]))))
         elif name == "TENSOR_MATCH" and type(value) is float:
             self._expect(self._step("type", step))
         elif name == "TENSOR_MATCH":
@@ -323,7 +188,7 @@ class Translator:
         self._expect(self._step("length", order))
         for base in bases:
             self._facts[Fact(base_step := self._step("item", order, kind.__mro__.index(base)), "value")] = None
-            base_step = self._find(base) or base_step
+            base_step = self.steps.find(base) or base_step
             for name in sorted(names.union(_PROTOCOL)):
                 self._expect_method(self._step("defines", base_step, name))
 
@@ -373,10 +238,12 @@ class Translator:
         for condition in code.exprs:
             if number := re.fullmatch(r"not math.isnan\(source(\d+)\)", condition):
                 source = sources[int(number[1])]
-                if _kinds(source)[0] == "CallMethodItemSource" and _kinds(source.base)[0] != "FloatTensorSource":
+                if kinds_of(source)[0] == "CallMethodItemSource" and kinds_of(source.base)[0] != "FloatTensorSource":
                     continue  # Dynamo gives a symbol to each tensor of one number, even if nothing reads it.
                 condition = f"math.isfinite(source{number[1]})"  # SymPy takes `x - x` for 0.
-            conditions.append(re.sub(r"source(\d+)", lambda it: f"v{self.locate(sources[int(it[1])])}", condition))
+            conditions.append(
+                re.sub(r"source(\d+)", lambda it: f"v{self.steps.locate(sources[int(it[1])])}", condition)
+            )
         return tuple(dict.fromkeys(conditions))
 
 

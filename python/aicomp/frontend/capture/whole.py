@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aicomp.frontend import devices
-from aicomp.frontend.capture import dynamo, graphs, training, translate
+from aicomp.frontend.capture import dynamo, graphs, steps, training, translate
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.guards import LOCALS
@@ -21,9 +21,7 @@ _TRUSTED_PACKAGES = ("torch", "_operator", "operator", "math", "builtins")
 
 def capture(frame: Sequence[Any], histories: Sequence[bytes] = ()) -> dynamo.Captured:
     try:
-        return dynamo.capture(
-            dict(zip(LOCALS, frame, strict=True)), [*map(pickle.loads, histories)], translate.is_weight
-        )
+        return dynamo.capture(dict(zip(LOCALS, frame, strict=True)), [*map(pickle.loads, histories)], steps.is_weight)
     except dynamo.CaptureError as error:
         fallback = Fallback(PYTHON, user_line(error.stack_trace), str(error))
         raise NotWholeError(fallback, error.may_be_users) from error.__cause__
@@ -41,7 +39,7 @@ def compile_call(
         captured = capture(frame, histories)
         try:
             return _compile(captured, frame, options, inputs_overlap, recompute)
-        except (UntraceableError, translate.UnguardableError) as error:
+        except (UntraceableError, steps.UnguardableError) as error:
             line = user_line(getattr(error, "stack_trace", None))
             raise NotWholeError(Fallback("the call as one graph", line, str(error))) from error
 
@@ -51,10 +49,10 @@ def _compile(
 ) -> tuple[Recipe, Code, bool]:
     translator, graph, positions = translate.Translator(captured, frame), captured.graph, list(captured.weights)
     translator.add_guards()
-    weights = tuple(map(translator.locate, captured.weights.values()))
+    weights = tuple(map(translator.steps.locate, captured.weights.values()))
     used = {item.argval for item in dis.get_instructions(captured.bytecode) if item.opname == "LOAD_GLOBAL"}
     names = sorted(used.intersection(captured.scope) - {captured.graph_name})
-    scope = {name: translator.locate_value(captured.scope[name]) for name in names}
+    scope = {name: translator.steps.locate_value(captured.scope[name]) for name in names}
 
     plan, code, inputs, is_portable = None, Code(lambda _: tuple, Report), "", False
     defers_gradients = graph is not None and graphs.needs_gradients(graph)
