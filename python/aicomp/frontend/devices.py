@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ import torch
 from aicomp.errors import CompileError
 from aicomp.frontend import private
 from aicomp.runtime.program import Program
-from aicomp.target import Target, parse_target
+from aicomp.target import CHIPS, CudaTarget, Target, parse_target
 
-KINDS = ("cpu",)
+KINDS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,55 @@ class Device:
 
 @cache
 def device_for(device: torch.device) -> Device:
+    if device.type == "cuda":
+        return _gpu(device)
     from aicomp.runtime.cpu import Executable
 
     return Device("cpu", Executable, torch.get_num_threads, private.allocate_cpu)
+
+
+def _gpu(device: torch.device) -> Device:
+    from aicomp.runtime.cuda import Executable, Memory
+
+    def allocate(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    def memory(size: int) -> Memory:
+        owner = torch.UntypedStorage(size, device=device)
+        return Memory(owner.data_ptr(), size, owner)
+
+    stream_of = vars(torch._C)["_cuda_getCurrentRawStream"]  # The public way takes several microseconds.
+    properties = torch.cuda.get_device_properties(device)
+    chip = chip_for(properties.name, properties.major, properties.minor)
+    load = partial(Executable, device=device.index, allocate=memory)
+    return Device(f"cuda:{chip}", load, partial(stream_of, device.index), allocate)
+
+
+def chip_for(name: str, major: int, minor: int) -> str:
+    """The newest chip whose code runs on a GPU of that compute capability."""
+    if (major, minor) == (9, 0):
+        return "sm_90a"
+    older = [chip for chip in CHIPS if chip != "sm_90a" and CudaTarget(chip).capability <= 10 * major + minor]
+    if not older:
+        raise CompileError(f"aicomp needs a GPU of compute capability 8.0 or more, and the {name} has {major}.{minor}")
+    return older[-1]
+
+
+def precision_settings() -> tuple[str, ...]:
+    """The float32 products that PyTorch is now allowed to compute in TF32 on a GPU."""
+    backends: Any = torch.backends
+    settings = {"conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
+    return tuple(name for name, setting in settings.items() if setting.fp32_precision == "tf32")
 
 
 def target_for(device: torch.device, name: str | None) -> Target:
     """The target that the user named, or else the device's own."""
     if name is not None and name.partition(":")[0] != device.type:
         raise CompileError(f"target={name!r} cannot run on tensors that are on {device}; move them, or leave it out")
-    return parse_target(name or device_for(device).default_target, torch.get_num_threads())
+    if name in (None, device.type):
+        name = device_for(device).default_target
+    if isinstance(target := parse_target(str(name), torch.get_num_threads()), CudaTarget):
+        return CudaTarget(
+            target.chip, torch.cuda.get_device_properties(device).multi_processor_count, precision_settings()
+        )
+    return target

@@ -1,0 +1,1 @@
+"""From fused nests to CUDA kernels."""
