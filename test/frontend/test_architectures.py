@@ -1,5 +1,7 @@
 """Small versions of models from `transformers`, called as users call them."""
 
+import copy
+
 import pytest
 import torch
 
@@ -78,7 +80,7 @@ def tensors(output):
 def test_architecture(same, cold_calls, name):
     """It is all compiled, its second call is warm, and the disk cache has it."""
     model, make_inputs = build(name), ARCHITECTURES[name][1]
-    fast, twin = aicomp.compile(model, fallback=False), aicomp.compile(model, fallback=False)
+    fast, twin = (aicomp.compile(copy.deepcopy(model), fallback=False) for _ in range(2))
     for candidate in (fast, fast, twin):
         inputs = make_inputs()
         actual, expected = candidate(**inputs), model(**inputs)

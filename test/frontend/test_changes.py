@@ -14,6 +14,7 @@ from torch import nn
 
 import aicomp
 from aicomp.frontend import snapshot, weights
+from aicomp.frontend.launch import Launcher
 
 
 @pytest.fixture(params=["snapshot", "no snapshot"])
@@ -259,7 +260,10 @@ def test_nothing_outlives_the_model(has_break, is_trained):
                 torch._dynamo.graph_break()
             return super().forward(x) * 2
 
-    model, x = Model(2, 2, 1), torch.randn(1, 2, 3)
+    def programs():
+        return [item for item in gc.get_objects() if type(item) is Launcher]
+
+    model, x, before = Model(2, 2, 1), torch.randn(1, 2, 3), programs()
     fast = aicomp.compile(model)
     with torch.set_grad_enabled(is_trained):
         fast(x), fast(x)
@@ -270,3 +274,5 @@ def test_nothing_outlives_the_model(has_break, is_trained):
     del model, fast
     gc.collect()
     assert [reference() for reference in others] == [None, None]
+    gc.collect()
+    assert has_break or set(programs()) <= set(before)  # The graphs between breaks are shared by all models.

@@ -52,6 +52,8 @@ class Describer:
             return f"{value.co_qualname} at {value.co_filename}:{value.co_firstlineno}", _code_digest(value)
         if kind is types.MethodType:
             return "method", self.describe(value.__func__), self.number(value.__self__)
+        if kind in (types.UnionType, types.GenericAlias):
+            return repr(value), self.describe(value.__args__)
         if isinstance(value, enum.Enum):
             return repr(value), self.describe(kind)
         if kind.__module__ == "numpy" and isinstance(value, sys.modules["numpy"].generic | sys.modules["numpy"].dtype):

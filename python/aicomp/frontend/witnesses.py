@@ -50,8 +50,12 @@ class Witnesses:
             return False
         if type(start) in (tuple, frozenset):
             return True
+        if type(start) is types.MappingProxyType:
+            start = gc.get_referents(start)[0]
         if type(start) is OrderedDict and kind == "keys":
             return len(start) < 2 and self._dict(start)  # `move_to_end` leaves its version alone.
+        if kind == "dict item" or (kind == "key" and not isinstance(start, OrderedDict)):
+            return self._dict(start)  # These read a subclass as a plain dictionary.
         return type(start) in (dict, OrderedDict) and kind != "element" and self._dict(start)
 
     def _dict(self, table: dict[Any, Any]) -> bool:
@@ -81,7 +85,7 @@ class Witnesses:
 
     def _attribute(self, start: Any, name: str, value: Any, is_direct: bool) -> bool:
         kind = type(start)
-        if name in _READ_ONLY.get(kind, ()):
+        if name in _READ_ONLY.get(kind, ()) or (name == "__dict__" and isinstance(start, type)):
             return True
         if name in _FIELDS.get(kind, ()) or (name == "__mro__" and isinstance(start, type)):
             return self._snapshot.add_field(start, id(value))

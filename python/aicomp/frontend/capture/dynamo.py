@@ -5,6 +5,7 @@ import copy
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -148,6 +149,7 @@ class Frames:
         function = _new_call()
         self._compiling = torch._dynamo.optimize(backend, guard_fail_fn=lambda fail: on_retrace(fail.reason))(function)
         self._running = torch._dynamo.run(function)
+        weakref.finalize(self, _forget, function).atexit = False
         self._work = repairs.Work(on_error)
         self._settings = _known(_SETTINGS | _NO_LIMITS | {"suppress_errors": on_error is not None})
 
@@ -157,6 +159,11 @@ class Frames:
                 return (self._compiling if may_compile else self._running)(*frame)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
+
+
+def _forget(function: types.FunctionType) -> None:
+    """Dynamo's cache on a function's code refers back to the code, where the garbage collector cannot see."""
+    torch._dynamo.eval_frame.reset_code(function.__code__)
 
 
 def input_name(node: fx.Node) -> str:

@@ -1,5 +1,6 @@
 """Rewrites Dynamo's guards as our own, and adds those that it leaves out: hooks, and the methods that it inlined."""
 
+import contextlib
 import enum
 import inspect
 import re
@@ -51,6 +52,7 @@ class Translator:
         self._step, self._values = self.steps.add, self.steps.values
         self._facts: dict[Fact, None] = {}
         self._classes: set[type] = set()
+        self._functions: set[int] = set()
         self._traced = {id(code): code for code in captured.output.traced_code}
         self.is_portable = True
 
@@ -167,12 +169,23 @@ class Translator:
         self._expect(self._step("attribute", step, "__code__"))
         self._expect(self._step("attribute", step, "__globals__"), "identity")
         function = self._values[step]
+        if id(function) not in self._functions:
+            self._functions.add(id(function))
+            self._expect_wrapped(step)
         if getattr(function, "_dynamo_marked_constant", False):
             # Dynamo called it once and kept the result, which may differ in another process.
             if inspect.signature(function).parameters or type(function()) not in ATOMS:
                 self.is_portable = False
             else:
                 self._expect(self._step("constant", step))
+
+    def _expect_wrapped(self, step: int) -> None:
+        """The traced functions in a function's closure, as a decorator keeps them."""
+        for position, cell in enumerate(self._values[step].__closure__ or ()):
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                if isinstance(cell.cell_contents, types.FunctionType) and self._was_traced(cell.cell_contents):
+                    cell_step = self._step("item", self._step("attribute", step, "__closure__"), position)
+                    self._expect_function(self._step("attribute", cell_step, "cell_contents"))
 
     def _expect_methods(self, step: int) -> None:
         """The methods that were traced, and that nothing has come to override them."""
