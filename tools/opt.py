@@ -30,9 +30,9 @@ from aicomp.tools.diagnostics import Diagnostic, from_mlir, located, unmet_expec
 SEPARATOR = "// -----"
 
 
-def _parser(passes: dict[str, Pass]) -> argparse.ArgumentParser:
+def _parser(passes: dict[str, Pass], pipelines: dict[str, list[Pass]]) -> argparse.ArgumentParser:
     listed = [f"  --{name:<26} {passes[name].summary}" for name in sorted(passes)]
-    whole = [f"  --{name:<26} {len(steps)} passes" for name, steps in pipeline.PIPELINES.items()]
+    whole = [f"  --{name:<26} {len(steps)} passes" for name, steps in pipelines.items()]
     others = "MLIR's own passes are flags too, as in --canonicalize or --affine-loop-tile=tile-size=8."
     parser = argparse.ArgumentParser(
         prog="aicomp-opt",
@@ -103,7 +103,8 @@ class _Session:
                 self._configure(module.operation)
                 for each in self.passes:
                     step = each.name
-                    self._apply(each, module.operation)
+                    if registry.is_enabled(module.operation, step):
+                        self._apply(each, module.operation)
                 return self._print(module.operation), diagnostics
             except ir.MLIRError as error:
                 for diagnostic in error.error_diagnostics:
@@ -144,8 +145,8 @@ class _Session:
 
 
 def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
-    passes = registry.all_passes()
-    parser = _parser(passes)
+    passes, pipelines = registry.all_passes(), pipeline.PIPELINES | pipeline.named_pipelines("cuda")
+    parser = _parser(passes, pipelines)
     # Passes keep their order, which argparse would lose. As in mlir-opt, one dash is as good as two.
     own = set(re.findall(r"(?<= )--?[\w-]+", parser.format_help().partition("\npasses:")[0])) - {"--pass-pipeline"}
     flags, others, words = [], [], iter(arguments)
@@ -162,7 +163,7 @@ def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list
         raise CompileError("--threads needs a number of at least 1")
     if options.target:
         parse_target(options.target)
-    ours = {name: [each] for name, each in passes.items()} | dict(pipeline.PIPELINES)
+    ours = {name: [each] for name, each in passes.items()} | pipelines
     return options, [each for flag in flags for each in pass_flags.from_flag(flag, ours)]
 
 
