@@ -13,7 +13,7 @@ from aicomp.errors import UnsupportedError
 from aicomp.importer.array import Array, number
 from aicomp.symbolic import Expr, Shape, Size, expr, product, symbol
 
-_FLOAT_FUNCTIONS: dict[str, Callable[..., Array]] = {
+_FLOAT_FUNCTIONS: dict[str, Any] = {
     "Add": lambda *terms: reduce(Array.__add__, terms),
     "Mul": lambda *factors: reduce(Array.__mul__, factors),
     "Max": lambda *values: reduce(Array.maximum, values),
