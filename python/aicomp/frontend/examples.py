@@ -28,4 +28,5 @@ def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
             return TensorExample(value.dtype, tuple(value.shape), value.device.type, frozenset().union(*marks))
         return value if value is None or type(value) in (bool, int, float, str) else Other(type(value).__name__)
 
-    return {key: describe(value) for key, value in (*enumerate(args), *kwargs.items())}
+    given: Example = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    return {key: describe(value) for key, value in given.items()}
