@@ -69,7 +69,11 @@ class BodyWriter:
             if variable.kind == "i":
                 return create("arith.index_cast", index, self.value(indirects[variable.number]))
             is_size = variable.kind == "s"
-            result = self.sizes[variable.number] if is_size else create("linalg.index", index, dim=to_attribute(variable.number))
+            result = (
+                self.sizes[variable.number]
+                if is_size
+                else create("linalg.index", index, dim=to_attribute(variable.number))
+            )
         else:
             renamed = value.substitute({old: Variable("u", number).expr for number, old in enumerate(variables)})
             operands = [self.position(variable.expr, indirects) for variable in variables]
@@ -90,6 +94,8 @@ class BodyWriter:
                 return create("arith.cmpi", type, self.position(node.data), self.position(ZERO), predicate=predicate)
             case "load":
                 source = self.tensors[node.data.operand]
+                for arg in node.args:  # Its check counts even where a broadcast ignores the index.
+                    self.value(arg)
                 positions = [self.position(position, node.args) for position in node.data.index]
                 return self.bind(node, create("tensor.extract", source.type.element_type, source, *positions))
             case "check":
@@ -159,7 +165,9 @@ class BodyReader:
             index_map = parse_map(str(op.attributes["map"]))
             operands = [self._position(operand, indirects) for operand in op.operands]
             (result,) = index_map.results
-            return result.substitute({v: operands[v.number + index_map.rank * (v.kind == "s")] for v in result.variables})
+            return result.substitute(
+                {v: operands[v.number + index_map.rank * (v.kind == "s")] for v in result.variables}
+            )
         if op.name == "arith.index_cast" and indirects is not None:
             if (node := self.value(op.operands[0])) not in indirects:
                 indirects.append(node)

@@ -15,8 +15,17 @@ from mlir.dialects import func
 
 from aicomp.dialects import graph
 from aicomp.dialects.context import IRError
-from aicomp.dialects.types import Buffer, Tensor, from_attribute, get_attribute, set_attributes, symbol_count
-from aicomp.dialects.types import to_attribute, to_size, type_of
+from aicomp.dialects.types import (
+    Buffer,
+    Tensor,
+    from_attribute,
+    get_attribute,
+    set_attributes,
+    symbol_count,
+    to_attribute,
+    to_size,
+    type_of,
+)
 from aicomp.symbolic import Shape, dense_strides, dot
 
 DEFAULT_HINT = 128  # What a size is taken to be when the module does not say.

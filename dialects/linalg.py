@@ -19,7 +19,16 @@ from aicomp.dialects.context import IRError
 from aicomp.dialects.function import operations
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
-from aicomp.dialects.types import Tensor, from_attribute, loop_index, loops, map_text, parse_map, set_attributes, type_of
+from aicomp.dialects.types import (
+    Tensor,
+    from_attribute,
+    loop_index,
+    loops,
+    map_text,
+    parse_map,
+    set_attributes,
+    type_of,
+)
 from aicomp.dtypes import DType
 from aicomp.symbolic import Expr, Shape, Variable
 
@@ -84,7 +93,9 @@ def write_nest(nest: Nest, inputs: Sequence[ir.Value], sizes: Sequence[ir.Value]
 
 
 def read_nests(block: ir.Block) -> list[Generic]:
-    return [read_nest(op) for op in operations(block) if op.name == "linalg.generic" and IN_REGISTERS not in op.attributes]
+    return [
+        read_nest(op) for op in operations(block) if op.name == "linalg.generic" and IN_REGISTERS not in op.attributes
+    ]
 
 
 def read_nest(op: ir.Operation) -> Generic:
@@ -93,6 +104,10 @@ def read_nest(op: ir.Operation) -> Generic:
     body, reduction = _read_generic(op, values, parts)
     nest, inputs = Nest(type_of(op.result), tuple(map(type_of, values)), body, reduction).compact(list(values))
     return Generic(nest, inputs, parts)
+
+
+def empty_tensor(type: Tensor, sizes: Sequence[ir.Value]) -> ir.Value:
+    return _empty(type, sizes, [])
 
 
 def _empty(type: Tensor, sizes: Sequence[ir.Value], parts: list[ir.Operation]) -> ir.Value:
@@ -118,7 +133,7 @@ def _whole_loop(position: Expr) -> Variable | None:
 
 def _fits_map(load: Scalar, source: Tensor) -> bool:
     """linalg takes no symbols, and holds a loop that indexes an axis alone to that axis's size."""
-    return all(
+    return not load.args and all(
         all(variable.kind == "d" for variable in position.variables)
         and ((loop := _whole_loop(position)) is None or loop.extent == size)
         and (loop is not None or position.is_constant or (position.is_monotonic and position.constant >= 0))
@@ -137,7 +152,9 @@ def _write_generic(
     extents = type.shape + (reduction.shape if reduction else ())
     every_loop = tuple(variable.expr for variable in loops(extents))
     mapped = [
-        node for node in _always_evaluated(root) if node.op == "load" and _fits_map(node, type_of(values[node.data.operand]))
+        node
+        for node in _always_evaluated(root)
+        if node.op == "load" and _fits_map(node, type_of(values[node.data.operand]))
     ]
     inputs, maps = [values[load.data.operand] for load in mapped], [load.data.index for load in mapped]
     if not set(every_loop[type.rank :]) <= {position for index in maps for position in index}:

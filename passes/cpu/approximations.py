@@ -110,19 +110,6 @@ def _wave(name: str, phase: float) -> Callable[[Scalar], Scalar]:
     return compute
 
 
-def _extreme(prefers: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scalar], Scalar]:
-    """NaN wins, but zeros of either sign tie, which spares the instructions that would order them."""
-
-    def compute(x: Scalar, y: Scalar) -> Scalar:
-        if x.op == "constant":
-            x, y = y, x
-        chosen = select(prefers(y, x), y, x)
-        return chosen if y.op == "constant" and not math.isnan(y.data) else select(is_nan(y), y, chosen)
-
-    return compute
-
-
-maximum, minimum = _extreme(Scalar.__gt__), _extreme(Scalar.__lt__)
 _FLOAT32 = {
     "exp": exp,
     "log": log,
@@ -144,7 +131,7 @@ def _to_bfloat16(x: Scalar) -> Scalar:
     return select(is_nan(x), bits.like(0x7FC0), rounded).to(DType.int16)
 
 
-def expand(node: Scalar) -> Scalar | None:
+def _expand(node: Scalar) -> Scalar | None:
     if node.op == "arith.extf" and node.args[0].dtype == DType.int16:
         return (node.args[0].to(I32) << 16).bitcast(F32)
     if node.dtype == DType.bfloat16:
@@ -155,8 +142,6 @@ def expand(node: Scalar) -> Scalar | None:
             if node.op == "arith.truncf"
             else Scalar(node.op, DType.int16, node.args, node.data)
         )
-    if node.op in ("arith.maximumf", "arith.minimumf"):
-        return (maximum if node.op == "arith.maximumf" else minimum)(*node.args)
     if node.dtype == F32 and (function := _FLOAT32.get(node.op.removeprefix("math."))):
         return function(*node.args)
     return None
@@ -164,4 +149,4 @@ def expand(node: Scalar) -> Scalar | None:
 
 @lru_cache(CACHE_SIZE)
 def approximate(nest: Nest) -> Nest:
-    return nest.transform(expand)
+    return nest.transform(_expand)

@@ -191,6 +191,8 @@ class Emitter:
         type, operands = self._alike([self.value(arg, mask) for arg in node.args], element)
         if node.op == "arith.bitcast" and operands[0].type == type:
             return operands[0]
+        if node.op in ("arith.maximumf", "arith.minimumf"):  # NaN wins, but zeros tie, as they do in PyTorch.
+            return create(node.op, type, *operands, fastmath=ir.Attribute.parse("#arith.fastmath<nsz>"))
         if node.op.startswith("math.") and node.op not in NATIVE:
             return self._call(node, element, operands)
         return arithmetic(node, type, operands)
@@ -268,6 +270,8 @@ class Emitter:
         value = self.value(node.to(DType.int8) if node.dtype == DType.bool else node, Mask(TRUE, tail))
         start, scattered = self._address(offset)
         if self.lane not in offset.variables and scattered is None:
+            if is_vector(value):  # The buffer has room for one lane, so only one is real.
+                value = create("vector.extract", value.type.element_type, value, static_position=to_attribute([0]))
             ir.Operation.create("memref.store", [], [value, memory, start])
         elif scattered is None and tail is TRUE:
             ir.Operation.create("vector.store", [], [self.widen(value), memory, start])

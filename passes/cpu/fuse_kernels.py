@@ -30,6 +30,7 @@ from aicomp.symbolic import ZERO, expr
 
 MAX_STAGES = 16  # Longer chains gain little, and fewer of them turn out equal.
 MAX_BETWEEN = 5  # Kernels between one and its post-dominator.
+BENEFIT_OF_DOUBT = 1.01  # The model does not see threads waiting for each other, which fusion also saves.
 PREFETCH_BYTES = 32 << 10  # Less than this is in before a prefetch would have paid.
 
 
@@ -88,7 +89,7 @@ class Fuser:
         if not self.is_joint and any(member.nest.factors for member in members[:-1]):
             return "a contraction ends a kernel"
         together, apart = self._schedule(members), sum(part.schedule.cycles for part in parts)
-        if self.is_joint and together.cycles > apart:
+        if self.is_joint and together.cycles > BENEFIT_OF_DOUBT * apart:
             return f"fused with what follows, it would take {together.cycles / apart:.2f}x as long"
         self.groups.update(dict.fromkeys(members, Group(members, together, parts[-1].boundary)))
         return ""

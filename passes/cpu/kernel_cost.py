@@ -23,7 +23,7 @@ ACTIVATION, WEIGHT = -1, -2  # The sources of an operand that is not a stage.
 WHOLE = 0  # In a task's tile, an axis that is not cut.
 
 # Bytes per cycle and core.
-L2_RATE, L3_RATE, MEMORY_RATE = 96.0, 24.0, 8.0
+L2_RATE, L3_RATE, MEMORY_RATE = 96.0, 14.0, 8.0
 L3_BYTES = 6 << 20  # A tensor beyond this is taken to come from memory.
 USABLE_L2 = 0.6  # The share of the cache that can be held while the rest streams through.
 # Cycles.
@@ -122,7 +122,7 @@ class _Estimate:
         )
         result = stages[-1].vectorised
         per_task += self._moving(written[-1], result.nest.type.size * result.nest.type.dtype.bytes, needed[-1])
-        per_task += sum(written[:-1]) / 1e4  # Other things being equal, keep less.
+        per_task += sum(written[:-1]) / 2e4  # Other things being equal, keep less.
         self.cycles = np.zeros((count, 1)) + LAUNCH + self.rounds * per_task + BARRIER * (tasks > 1)
 
     def measure(self, size: Expr) -> float:
@@ -162,8 +162,9 @@ class _Estimate:
         if nest.factors:
             # The smaller factor is read again for each tile of the larger.
             resident = np.minimum(*[footprints[nest.operand_of(factor)] for factor in nest.factors])
+            traffic = traffic / 2  # Much of it hides behind the arithmetic.
             arithmetic = arithmetic * (1 + 0.2 * np.clip(resident / cache - 1, 0, 1))
-        return STAGE + np.maximum(arithmetic, streamed / MEMORY_RATE) + streamed / (2 * L3_RATE) + traffic
+        return STAGE + np.maximum(arithmetic, streamed / MEMORY_RATE) + streamed / (4 * L3_RATE) + traffic
 
     def _read(self, stage: Stage, loads: list[Scalar], loops: list[Span]) -> list[Span]:
         nest = stage.vectorised.nest

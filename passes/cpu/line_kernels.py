@@ -17,7 +17,6 @@ from aicomp.dialects.nest import indirect
 from aicomp.dialects.scalar import TRUE, Scalar, holds, select
 from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
-from aicomp.passes.cpu import approximations
 from aicomp.passes.cpu.emitter import Emitter, Mask
 from aicomp.passes.cpu.task_writer import Memory
 from aicomp.runtime.program import Status
@@ -102,7 +101,7 @@ class _Task:
 
     def combine(self, first: Scalar, second: Scalar) -> Scalar:
         result = elementwise.combine(self.op["combiner"], first, second)
-        return result if (cheaper := approximations.expand(result)) is None else cheaper
+        return result
 
 
 def _scan(task: _Task) -> None:

@@ -1,9 +1,7 @@
 """The loops of one nest around its register tile. Maps, reductions and contractions differ only in their tiles."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlir import ir
@@ -13,29 +11,13 @@ from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import TRUE, Scalar, holds
 from aicomp.passes.cpu import approximations
 from aicomp.passes.cpu.emitter import Emitter, Mask
-from aicomp.passes.cpu.segments import Range, Segment, cut, static_range
-from aicomp.symbolic import ZERO, Expr, Variable, ceil_divide, expr
+from aicomp.passes.cpu.prefetch import find_stream
+from aicomp.passes.cpu.segments import Block, NestSchedule, Range, Segment, cut, static_range
+from aicomp.symbolic import Expr, Variable, expr
 
-LINE_BYTES = 64
 MAX_WINDOW = 7  # An innermost reduction this short is unrolled, and neighbouring outputs share its loads.
 CHAIN = 256  # Additions into one accumulator.
 _KINDS = {"max": ("maximumf", "maxsi", "maxui"), "min": ("minimumf", "minsi", "minui")}
-
-
-@dataclass(frozen=True)
-class NestSchedule:
-    lanes: int
-    tile: tuple[int, ...]
-    order: tuple[int, ...]
-    prefetch: int | None
-
-
-class Block(NamedTuple):
-    """The iterations of one loop that a tile covers."""
-
-    origin: Expr
-    size: int
-    filled: Expr | None
 
 
 class Point(NamedTuple):
@@ -65,7 +47,7 @@ class NestWriter:
         self.memory, self.offset, self.rank = memory, offset, nest.type.rank
         self.ranges = [*ranges, *map(static_range, nest.extents[self.rank :])]
         self.steps = [axis for axis in range(self.rank, len(nest.extents)) if nest.extents[axis] != 1]
-        self.streamed = next((load for load in self.nest.term_loads if load.data.operand == schedule.prefetch), None)
+        self.stream = find_stream(self.nest, schedule, self.ranges)
         self.is_matrix_product = bool(nest.factors)
         tile = list(schedule.tile)
         self.rolled: int | None = None  # A loop that runs in short stretches, within which addresses are linear.
@@ -73,7 +55,7 @@ class NestWriter:
             extent, loop = nest.extents[last], nest.loops[last]
             if extent.is_constant and extent.constant <= MAX_WINDOW:
                 tile[last] = extent.constant
-            elif self.streamed is not None or any(i.data.index[0].stride(loop) is None for i in self.nest.term_loads):
+            elif self.stream or any(i.data.index[0].stride(loop) is None for i in self.nest.term_loads):
                 tile[last], self.rolled = emitter.lanes, last
         self.segments = [
             cut(emitter, span, tile[axis], axis == schedule.lanes) for axis, span in enumerate(self.ranges)
@@ -185,14 +167,20 @@ class NestWriter:
             return carried
 
         def stretch(inner: Tile, carried: list[ir.Value]) -> list[ir.Value]:
-            if self.streamed is not None:
-                self._prefetch(self.streamed, inner)
-            if (axis := self.rolled) is None:
+            stream, axis = self.stream, self.rolled
+            each_step = stream is not None and axis is not None and stream.is_dense
+            if stream and not each_step:
+                stream.prefetch(emitter, inner, inner[self.steps[-1]].size)
+            if axis is None:
                 return accumulate(inner, carried)
-            origin, size, _ = inner[axis]
-            return emitter.loop(
-                expr(size), lambda n, v: accumulate(inner | {axis: Block(origin + n, 1, None)}, v), carried
-            )
+
+            def step(number: Expr, values: list[ir.Value]) -> list[ir.Value]:
+                single = inner | {axis: Block(inner[axis].origin + number, 1, None)}
+                if stream and each_step:
+                    stream.prefetch(emitter, single, 1)
+                return accumulate(single, values)
+
+            return emitter.loop(expr(inner[axis].size), step, carried)
 
         values = self._loops(self.steps, tile, [start] * (copies * len(points)), stretch)
         totals = [emitter.bind(value, dtype) for value in values]
@@ -210,39 +198,4 @@ class NestWriter:
                 total = scalar.fma(*term.args, total)
             else:
                 total = elementwise.combine(self.nest.reduction.combiner, total, term)
-                total = total if (cheaper := approximations.expand(total)) is None else cheaper
         return total
-
-    def _prefetch(self, load: Scalar, tile: Tile) -> None:
-        """Fetch what this stretch of the reduction will read in the next tile of the streamed operand.
-
-        The tiles of the other factor all read the same stretch, so they share its lines out among themselves.
-        """
-        emitter, nest, (offset,) = self.emitter, self.nest, load.data.index
-        own = [axis for axis in self.schedule.order if axis in nest.axes_of(load)]
-        if not own or load.args:
-            return
-        turn, turns = ZERO, 1
-        for axis in self.schedule.order:
-            if axis not in own and (lengths := self.ranges[axis].lengths):
-                count = ceil_divide(max(lengths), self.schedule.tile[axis])
-                turn = turn * count + (tile[axis].origin - self.ranges[axis].start) // self.schedule.tile[axis]
-                turns *= count
-        corner = {loop: ZERO for loop in nest.loops}
-
-        def distance(axis: int, iterations: int) -> Expr:
-            return offset.substitute(corner | {nest.loops[axis]: expr(iterations)}) - offset.substitute(corner)
-
-        ahead, last = distance(own[-1], self.schedule.tile[own[-1]]), self.steps[-1]
-        line = LINE_BYTES // load.dtype.bytes
-        stride = distance(last, 1)
-        gap = max(1, line // max(stride.constant, 1)) if stride.is_constant else 1  # Iterations from line to line.
-        lines = ceil_divide(tile[last].size, gap)
-        share = math.ceil(lines / turns)
-        origins = {nest.loops[axis]: tile[axis].origin for axis in self.steps}
-        for point in self._points(tile, own):
-            first = offset.substitute(point.at | origins).substitute({emitter.lane: ZERO}) + ahead
-            for number in range(share):
-                emitter.prefetch(
-                    emitter.memories[load.data.operand], first + (turn * share % lines + number) * gap * stride
-                )

@@ -40,7 +40,17 @@ from aicomp.runtime.program import Program
 STAGES: dict[str, list[Pass]] = {
     "graph": [graph_dce, remove_empty, simplify, graph_cse],
     "fused": [
-        *(decompose_attention, decompose, simplify, graph_cse, hoist_elementwise, simplify, graph_cse, graph_dce),
+        *(
+            decompose_attention,
+            decompose,
+            remove_empty,
+            simplify,
+            graph_cse,
+            hoist_elementwise,
+            simplify,
+            graph_cse,
+            graph_dce,
+        ),
         *(
             fold_output_views,
             winograd,

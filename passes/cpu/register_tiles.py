@@ -95,6 +95,11 @@ class Vectorised:
             loads = loading(nest.term_loads)
             arithmetic = (work(nest.reduction.term) + SIMPLE * (not nest.factors)) * self.width * points(shares)
             step = np.maximum(np.maximum(arithmetic, loads), LATENCY) + 0.15 * loads + 0.25
+            if nest.factors and 0 <= self.lanes < rank:
+                # A panel of vectors streams from the L2 cache, which must hold it and the next one.
+                vectors = points([self.lanes]) * self.width
+                panel = vectors * self.target.vector_bytes * math.prod(counts[rank:])
+                step = (step + 0.1 * vectors) * (1 + 0.15 * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
             per_tile = per_tile + TILE_OVERHEAD + step * math.prod(counts[rank:])
         return np.asarray(per_tile * math.prod(counts[:rank]))
 

@@ -14,6 +14,15 @@ MAX_REMAINDERS = 2  # Each is a copy of the code. With more, the remainder is tr
 SHORT_TILE = 4  # The rows that an unknown remainder is taken in, before single ones.
 
 
+class NestSchedule(NamedTuple):
+    """The attributes that fuse_kernels.py describes."""
+
+    lanes: int
+    tile: tuple[int, ...]
+    order: tuple[int, ...]
+    prefetch: int | None
+
+
 class Range(NamedTuple):
     start: Expr
     length: Expr
@@ -27,6 +36,14 @@ class Segment(NamedTuple):
     trips: Expr
     tile: int
     filled: Expr | None = None  # For vectors, how many of the tile's iterations are real, unless all are.
+
+
+class Block(NamedTuple):
+    """The iterations of one loop that one tile covers."""
+
+    origin: Expr
+    size: int
+    filled: Expr | None
 
 
 def static_range(length: Expr) -> Range:

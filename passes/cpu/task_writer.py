@@ -14,9 +14,9 @@ from aicomp.dialects.types import Buffer, Tensor
 from aicomp.passes.cpu import spans
 from aicomp.passes.cpu.assign_layouts import Arrangement
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
-from aicomp.passes.cpu.nest_writer import NestSchedule, NestWriter
+from aicomp.passes.cpu.nest_writer import NestWriter
 from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.passes.cpu.segments import Range, static_range
+from aicomp.passes.cpu.segments import NestSchedule, Range, static_range
 from aicomp.passes.cpu.spans import Span, Stage
 from aicomp.passes.cpu.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack

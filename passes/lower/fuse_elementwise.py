@@ -36,6 +36,7 @@ class Site(NamedTuple):
     root: Generic
     at: Shape
     in_term: bool
+    is_indirect: bool = False  # Whether the index comes from data.
 
 
 @dataclass
@@ -101,22 +102,24 @@ class Planner:
             self.nodes[generic], sites = 0, [Site(generic, nest.type.index, False)]
         for root in dict.fromkeys(site.root for site in sites):
             self.members[root].append(generic)
-        for root, at, in_term in sites:
+        for root, at, in_term, is_indirect in sites:
             if _is_anchor(generic):
                 self.anchors[root] = generic
             else:
                 self.nodes[root] += _node_count(nest)
             for load in nest.term_loads:
-                self.sites[generic.inputs[load.data.operand]][Site(root, load.data.index, True)] = None
+                self.sites[generic.inputs[load.data.operand]][Site(root, load.data.index, True, bool(load.args))] = None
             for load in loads_in(nest.body):
-                site = Site(root, compose(load.data.index, nest.type.shape, at), in_term)
+                site = Site(
+                    root, compose(load.data.index, nest.type.shape, at), in_term, is_indirect or bool(load.args)
+                )
                 self.sites[generic.inputs[load.data.operand]][site] = None
 
     def _should_inline(self, generic: Generic, sites: list[Site]) -> bool:
         nest, cone, flow = generic.nest, self.cones[generic], self.flow
         if nest.is_view:
             return True
-        if any(v.kind == "i" for site in sites for position in site.at for v in position.variables):
+        if any(site.is_indirect for site in sites):
             return False
         in_contraction = any(site.in_term and self.anchors[site.root].nest.factors for site in sites)
         if not nest.reduction and not nest.loads and work(nest.body) <= 2 * SIMPLE and not in_contraction:
@@ -129,7 +132,7 @@ class Planner:
         if not is_anchor and any(self.nodes[root] + _node_count(nest) > MAX_NODES for root in roots):
             return False
         if is_anchor or cone.follows_reduction:
-            root, at, in_term = sites[0]
+            root, at, in_term, _ = sites[0]
             aligned = root.nest.type.shape == nest.type.shape and at == nest.type.index and not in_term
             return self.epilogues and len(sites) == 1 and aligned and not (is_anchor and root in self.anchors)
         if in_contraction and not _only_moves(nest):
@@ -141,7 +144,7 @@ class Planner:
                 return False
         evaluations = sum(
             flow.measure(product(self.anchors[root].nest.extents) if in_term else root.nest.type.size)
-            for root, _, in_term in sites
+            for root, _, in_term, _ in sites
         )
         repeats = evaluations / max(flow.measure(nest.type.size), 1) - 1
         extra = cone.work * repeats + (len(roots) - 1) * max(cone.streams - 1, 0) * ROUND_TRIP / 2

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 
 from mlir import ir
+from mlir.dialects import func
 
 from aicomp.dialects import elementwise, graph, scalar
 from aicomp.dialects.function import functions, operations, output_ports, set_results, size_arguments
 from aicomp.dialects.graph import Op, broadcast_index
-from aicomp.dialects.linalg import write_nest
+from aicomp.dialects.linalg import empty_tensor, write_nest
 from aicomp.dialects.nest import Nest, Reduction, copy_nest, indirect
 from aicomp.dialects.scalar import Scalar, guard, holds
 from aicomp.dialects.types import Tensor, loop_index, type_of
+from aicomp.passes.graph.graph_dce import graph_dce
 from aicomp.passes.registry import define_pass, target_of
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ZERO, Expr, Shape, Size, dense_strides, dot, expr, unflatten
@@ -206,12 +208,27 @@ def _lower(op: Op, sizes: list[ir.Value]) -> None:
     op.operation.erase()
 
 
+def _separate_results(function: func.FuncOp) -> None:
+    """Each result has a buffer of its own to be written to. An empty one needs no kernel."""
+    results, written, sizes = output_ports(function), set(function.arguments), size_arguments(function)
+    with ir.InsertionPoint.at_block_terminator(function.entry_block):
+        for number, (value, port) in enumerate(results):
+            if not port.type.size:
+                results[number] = empty_tensor(port.type, sizes), port
+            elif value in written:
+                results[number] = write_nest(copy_nest(port.type), [value], sizes).result, port
+            written.add(value)
+    set_results(function, results)
+    graph_dce(function.operation.parent)
+
+
 @define_pass
 def graph_to_linalg(module: ir.Operation) -> None:
     """Lower graph ops to linalg.generic ops on tensors."""
     is_cpu = isinstance(target_of(module), CpuTarget)
     for function in functions(module):
         block, sizes = function.entry_block, size_arguments(function)
+        _separate_results(function)
         for operation in operations(block):
             if operation.name == "graph.conv":
                 with ir.InsertionPoint(operation), operation.location:
@@ -223,11 +240,3 @@ def graph_to_linalg(module: ir.Operation) -> None:
                 and not (is_cpu and _is_long_scan(op))
             ):
                 _lower(op, sizes)
-        # Each result has a buffer of its own to be written to.
-        results, written = output_ports(function), set(function.arguments)
-        for number, (value, port) in enumerate(results):
-            if value in written:
-                with ir.InsertionPoint.at_block_terminator(block):
-                    results[number] = write_nest(copy_nest(port.type), [value], sizes).result, port
-            written.add(value)
-        set_results(function, results)

@@ -85,6 +85,8 @@ def _outline(main: func.FuncOp, kernels: dict[str, str], hints: tuple[int, ...])
     sizes = list(block.arguments)[: len(old_sizes)]
     buffers = dict(zip([value for value, _ in (*inputs, *outputs)], list(block.arguments)[len(sizes) :], strict=True))
     for region in operations(main.entry_block)[:-1]:
+        if region.name in ("tensor.empty", "affine.apply"):  # A result with no elements.
+            continue
         if region.name != REGION:
             raise IRError(region, "is in no kernel: every op must be in an scf.execute_region by now")
         reads = [value for value in captured_values(region) if value not in old_sizes]

@@ -1,0 +1,75 @@
+"""Hides the memory's latency behind a contraction's arithmetic.
+
+The outer loops walk the larger factor once, a slab at a time: some rows of a weight, or a packed panel. While the
+inner loops use one slab, they fetch the next in the order of its addresses, at an even pace.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from aicomp.dialects.nest import Nest
+from aicomp.dialects.scalar import Scalar
+from aicomp.passes.cpu.emitter import Emitter
+from aicomp.passes.cpu.segments import Block, NestSchedule, Range
+from aicomp.symbolic import ZERO, Expr, ceil_divide, expr, product, round_up
+
+LINE_BYTES = 64
+SLACK = 1.2  # How much padding a slab may hold and still count as contiguous.
+
+
+@dataclass(frozen=True)
+class Stream:
+    nest: Nest
+    load: Scalar
+    slab: int  # Elements from one slab to the next.
+    inner: tuple[tuple[int, Range, int], ...]  # The loops that run over one slab, with their ranges and steps.
+    steps: int  # Their iterations in all.
+    outer: tuple[int, Range, int]  # The loop from slab to slab.
+    jump: int  # What to add after its last slab, to reach the first of the next time round.
+
+    @property
+    def line(self) -> int:
+        return LINE_BYTES // self.load.dtype.bytes
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it takes a prefetch in each step of the innermost loop, as a burst of them would stall."""
+        return self.slab / self.steps > self.line / 3
+
+    def prefetch(self, emitter: Emitter, tile: Mapping[int, Block], count: int) -> None:
+        """The part of the next slab that falls to `count` steps from the tile's origin."""
+        progress, corner = ZERO, {loop: tile[n].origin if n in tile else ZERO for n, loop in enumerate(self.nest.loops)}
+        for axis, span, step in self.inner:
+            progress = progress * ceil_divide(max(span.lengths or [1]), step) + (tile[axis].origin - span.start) // step
+            corner[self.nest.loops[axis]] = span.start
+        axis, span, step = self.outer
+        is_last = (tile[axis].origin - span.start + step) // round_up(max(span.lengths or [1]), step)
+        pace = ceil_divide(self.slab * count, self.steps)
+        first = self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump + progress * pace // count
+        for number in range(ceil_divide(pace, self.line)):
+            emitter.prefetch(emitter.memories[self.load.data.operand], first + number * self.line)
+
+
+def find_stream(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> Stream | None:
+    """None if the slabs are not contiguous, which leaves them to the hardware's prefetcher."""
+    load = next((load for load in nest.term_loads if load.data.operand == schedule.prefetch and not load.args), None)
+    own = [axis for axis in schedule.order if load is not None and axis in nest.axes_of(load)]
+    if load is None or not own:
+        return None
+    (offset,), rank, rows = load.data.index, nest.type.rank, schedule.tile[own[-1]]
+    origin = dict.fromkeys(nest.loops, ZERO)
+
+    def distance(axis: int, iterations: int) -> Expr:
+        return offset.substitute(origin | {nest.loops[axis]: expr(iterations)}) - offset.substitute(origin)
+
+    slab, depth, span, jump = distance(own[-1], rows), product(nest.extents[rank:]), ranges[own[-1]], 0
+    if not (slab.is_constant and depth.is_constant and 1 <= slab.constant / (rows * depth.constant) <= SLACK):
+        return None
+    inner = [(axis, ranges[axis], schedule.tile[axis]) for axis in schedule.order if axis not in own]
+    inner = [loop for loop in inner if loop[1].lengths] + [
+        (n, ranges[n], 1) for n in range(rank, len(ranges)) if nest.extents[n] != 1
+    ]
+    steps = product(ceil_divide(max(span.lengths or [1]), step) for _, span, step in inner)
+    if len(own) > 1 and span.lengths and (onwards := distance(own[-2], 1)).is_constant:
+        jump = onwards.constant - slab.constant * ceil_divide(max(span.lengths), rows)
+    return Stream(nest, load, rows * depth.constant, tuple(inner), int(steps), (own[-1], span, rows), jump)
