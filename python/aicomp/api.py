@@ -1,7 +1,9 @@
 """`compile`, `explain` and `lower`."""
 
+import importlib.util
+import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, overload
 
 from aicomp.frontend.module import dispatcher_of, wrap
 from aicomp.frontend.options import Options
@@ -12,19 +14,32 @@ __all__ = ["FallbackWarning", "compile", "explain", "lower"]
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 
-def compile(model: Model, *, fallback: bool = True, target: str | None = None, disable: Iterable[str] = ()) -> Model:
+@overload
+def compile(model: Model, *, fallback: bool = ..., target: str | None = ..., disable: Iterable[str] = ...) -> Model: ...
+@overload
+def compile(
+    model: str | os.PathLike[str], *, fallback: bool = ..., target: str | None = ..., disable: Iterable[str] = ...
+) -> Any: ...
+def compile(model: Any, *, fallback: bool = True, target: str | None = None, disable: Iterable[str] = ()) -> Any:
     """A module or function that acts like `model`, and is compiled when it is first called.
 
     A compiled module shares the original's weights, attributes and hooks.
 
     Args:
-        model: An `nn.Module`, or a function of tensors.
+        model: An `nn.Module`, a function of tensors, or the path of an ONNX file.
         fallback: Whether what cannot be compiled runs in PyTorch. If not, it raises `UnsupportedError`.
         target: A processor to compile for, such as "cpu:haswell". By default, the one that the tensors are on.
         disable: The names of optimisations to leave out.
     """
+    options = Options.checked(fallback=fallback, target=target, disable=disable)
+    if isinstance(model, str | os.PathLike):
+        if importlib.util.find_spec("onnx") is None:
+            raise ModuleNotFoundError("compiling an ONNX file needs the onnx package: pip install onnx", name="onnx")
+        from aicomp.onnx import compile_file
+
+        return compile_file(model, options)
     _require_model(model, "compile")
-    return cast(Model, wrap(model, Options.checked(fallback=fallback, target=target, disable=disable)))
+    return wrap(model, options)
 
 
 def explain(compiled: Callable[..., Any]) -> Report:

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import io
 import pickle
+import platform
 import subprocess
 import sys
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from torch import nn
 
 import aicomp
 from aicomp.frontend.backend import backend
+
+FOREIGN = "cpu:neoverse-n1" if platform.machine() == "x86_64" else "cpu:haswell"
 
 
 def mlp():
@@ -143,6 +146,7 @@ def test_explain():
     report = aicomp.explain(fast)
     assert report.kernels
     assert report.fallbacks == []
+    assert "linear.py" in report.kernels[0].sources[0]
     assert "first call" in str(report)
     assert "float32[3, 4]" in str(report)
 
@@ -168,6 +172,7 @@ def test_lower_runs_nothing():
         (lambda: aicomp.compile(mlp(), fallback="no"), "True or False"),
         (lambda: aicomp.compile(mlp(), disable=["speed"]), "speed"),
         (lambda: aicomp.compile(mlp(), target="cuda")(torch.ones(4)), "on cpu"),
+        (lambda: aicomp.compile(mlp(), target=FOREIGN)(torch.ones(4)), "cannot run"),
         (lambda: aicomp.explain(mlp()), "what aicomp.compile returned"),
         (lambda: aicomp.lower(mlp(), torch.ones(4)), "tuple"),
         (lambda: aicomp.lower(mlp(), (torch.ones(4),), stage="bytes"), "bytes"),

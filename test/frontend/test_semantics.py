@@ -172,6 +172,11 @@ def test_random_numbers_follow_the_seed(agree):
     assert not torch.equal(fast(x)[0], fast(x)[0])
 
 
+def test_lazy_layers(agree):
+    fast = agree(nn.Sequential(nn.LazyLinear(3), nn.Dropout(0.5)), lambda: (torch.randn(2, 4),), fallback=True)
+    assert aicomp.explain(fast).kernels
+
+
 def test_compiling_draws_no_random_numbers():
     x, state = torch.ones(3), torch.get_rng_state()
     aicomp.compile(lambda x: x + 1)(x)

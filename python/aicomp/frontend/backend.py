@@ -25,7 +25,7 @@ class _Call:
     """A call of a model from `aicomp.compile`. The graphs that it runs may be shared with other models."""
 
     journal: Journal
-    reason: str = "a new graph"
+    reason: str = "first use of this graph"
     graphs: dict["_Graph", None] = dataclasses.field(default_factory=dict)
     failures: list[Fallback] = dataclasses.field(default_factory=list)
 
@@ -76,7 +76,7 @@ def _backend_for(options: Options) -> Callable[..., Runner]:
 
 def _note_retrace(reason: str) -> None:
     if call := _call.get():
-        call.reason = reason.partition("\n")[0].partition("  #")[0].split(": ", 1)[-1]
+        call.reason = reason.partition("\n")[0].partition("  #")[0].split(": ", 1)[-1].strip()
 
 
 def _note_error(error: str) -> None:

@@ -37,6 +37,7 @@ class Dispatcher:
         self._variants: list[Variant] = []
         self._in_frames: dict[Any, Sequence[Fallback]] = {}  # Kinds of call, and why they are not one graph.
         self._frames: Any = None
+        self._is_new = True
         self._inputs_overlap = self._expects_gradients = False
         self._lock = threading.RLock()
 
@@ -44,6 +45,10 @@ class Dispatcher:
         frame = (self.model, args, kwargs)
         if transform := private.active_transform():
             return self._run_in_pytorch(frame, f"{transform} is active")
+        if self._is_new:
+            self._is_new = False
+            if _has_lazy_layers(self.model):
+                return self._run_model(frame, [])  # Tracing would draw their weights and then rewind the generator.
         if self._in_frames and (notes := self._in_frames.get(self._kind_of(frame))) is not None:
             return self._run_in_frames(frame, notes)
         try:
@@ -110,8 +115,6 @@ class Dispatcher:
         return (best, best.plan.link()) if best else None
 
     def _compile(self, key: str, frame: Frame) -> tuple[Recipe, Code]:
-        if self.options.fallback and _is_being_trained(self.model):
-            raise NotWholeError(None)  # There is no need to trace it to find that out.
         with progress.showing(_name_of(self.model)):
             from aicomp.frontend.capture import whole
 
@@ -176,9 +179,9 @@ class Dispatcher:
         return modes, *map(kind, args), *((name, kind(value)) for name, value in kwargs.items())
 
 
-def _is_being_trained(model: Any) -> bool:
-    is_training = isinstance(model, nn.Module) and model.training and torch.is_grad_enabled()
-    return is_training and any(weight.requires_grad for weight in model.parameters())
+def _has_lazy_layers(model: Any) -> bool:
+    owner = getattr(model, "__self__", model)
+    return isinstance(owner, nn.Module) and any(map(nn.parameter.is_lazy, (*owner.parameters(), *owner.buffers())))
 
 
 def _name_of(model: Any) -> str:

@@ -21,7 +21,7 @@ def wrap(model: Any, options: Options) -> Any:
     model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
     if not isinstance(model, nn.Module):
         return CompiledFunction(model, options)
-    compiled = object.__new__(_compiled_class(type(model)))
+    compiled: Any = object.__new__(_compiled_class(type(model)))
     object.__setattr__(compiled, "__dict__", vars(model))
     object.__setattr__(compiled, "_aicomp", Dispatcher(model, options))
     object.__setattr__(compiled, "_aicomp_forward", None)
@@ -72,11 +72,11 @@ class CompiledFunction(_Compiled):
         return types.MethodType(self, instance) if is_method else self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        found = sys.modules.get(self.__module__)
-        for name in getattr(self, "__qualname__", "").split("."):
+        found: Any = sys.modules.get(self.__module__)
+        for name in (path := getattr(self, "__qualname__", "")).split("."):
             found = getattr(found, name, None)
         # As a decorator, it has taken the name by which the function would be pickled.
-        return self.__qualname__ if found is self else super().__reduce_ex__(protocol)
+        return path if found is self else super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"aicomp.compile({self._aicomp.model!r})"
@@ -91,6 +91,9 @@ class _CompiledModule(_Compiled):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # As when a `Sequential` is sliced.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._aicomp.model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._aicomp.model, name, value)

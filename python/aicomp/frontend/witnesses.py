@@ -11,7 +11,7 @@ from torch import nn
 from aicomp.frontend.snapshot import Snapshot
 
 _IMMUTABLE_TYPE = 1 << 8
-_PLAIN_LOOKUPS = (object.__getattribute__, types.ModuleType.__getattribute__, type.__getattribute__)
+_PLAIN_LOOKUPS: Any = (object.__getattribute__, types.ModuleType.__getattribute__, type.__getattribute__)
 _PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, classmethod, types.MethodDescriptorType)
 _READ_ONLY = {
     types.FunctionType: ("__globals__", "__closure__"),

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -103,7 +103,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
     for history in histories:
         for name, entry in history.items():
             sizes.automatic_dynamic[name] |= entry
-    random_state = random.getstate()
+    random_state, closure = random.getstate(), cast(Any, ())
     try:
         with (
             _working(work),
@@ -112,7 +112,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
             torch_function_mode_stack_state_mgr,
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
         ):
-            result = convert_frame.compile_frame(code, scope, frame, vars(builtins), (), backend, True, set())
+            result = convert_frame.compile_frame(code, scope, frame, vars(builtins), closure, backend, True, set())
     except Exception as error:
         raise CaptureError(error) from error
     finally:
@@ -131,7 +131,7 @@ def _working(work: repairs.Work) -> Iterator[None]:
     token = repairs.current.set(work)
     try:
         # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
-        with shape_config.patch(use_duck_shape=False):
+        with cast(Any, shape_config).patch(use_duck_shape=False):
             yield
     finally:
         repairs.current.reset(token)
@@ -163,7 +163,7 @@ class Frames:
 
 def _forget(function: types.FunctionType) -> None:
     """Dynamo's cache on a function's code refers back to the code, where the garbage collector cannot see."""
-    torch._dynamo.eval_frame.reset_code(function.__code__)
+    torch._C._dynamo.eval_frame.reset_code(function.__code__)
 
 
 def input_name(node: fx.Node) -> str:

@@ -40,7 +40,8 @@ def plan_graph(
 
 def can_run_again(traced: Traced) -> bool:
     """Whether it has no effects, and each result has memory of its own."""
-    results = [owner(node) for node in traced.graph.output_node().args[0] if isinstance(node, fx.Node)]
+    outputs: Any = traced.graph.output_node().args[0]
+    results = [owner(node) for node in outputs if isinstance(node, fx.Node)]
     are_fresh = len(set(results)) == len(results) and all(node.op != "placeholder" for node in results)
     return are_fresh and not any(node.meta.get("has_effects") for node in traced.graph.nodes)
 

@@ -33,7 +33,8 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
                 continue
             if step.meta.get("host", BOOKKEEPING) != BOOKKEEPING:
                 notes += f"// In PyTorch: {' '.join(str(fallback_for(step, step.meta['host'])).split())}\n"
-            texts += [text for branch in step.args if isinstance(branch, Traced) for text in sections(branch, set())]
+            arguments: Any = step.args
+            texts += [text for branch in arguments if isinstance(branch, Traced) for text in sections(branch, set())]
         return [*texts[:-1], "".join(texts[-1:]) + notes]
 
     with torch.no_grad(), dynamo.tracing_settings():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp import importer
+from aicomp.errors import CompileError
 from aicomp.frontend import codegen, devices, private
 from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.partition import Part, partition
@@ -20,6 +21,7 @@ from aicomp.frontend.launch import CompiledPart
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Plan
 from aicomp.frontend.report import Fallback, FallbackWarning, refuse, user_line
+from aicomp.target import CpuTarget
 
 
 def make_plan(
@@ -191,6 +193,8 @@ class _Writer:
 
     def launch(self, part: Part) -> None:
         target = devices.target_for(part.device, self.planner.options.target)
+        if isinstance(target, CpuTarget) and not target.runs_here:
+            raise CompileError(f"this processor cannot run code for {target.name}; aicomp.lower can still show it")
         self.weights -= {node for node in part.inputs if node.meta["val"].device != part.device}
         part.inputs = dict.fromkeys(sorted(part.inputs, key=self.weights.__contains__))
         try:

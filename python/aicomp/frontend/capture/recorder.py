@@ -127,7 +127,7 @@ class Recorder(fakes.TorchDispatchMode):
 
         value = self._recording(floats.with_tensors, func, args, kwargs, result, as_tensor)
         if value is None:
-            self._compute(func, *floats.compile_in((args, kwargs)), result)
+            self._compute(func, floats.compile_in(args), floats.compile_in(kwargs), result)
         else:
             self._store(value, result, set())
 

@@ -76,21 +76,22 @@ def _sizes_seen() -> Any:
     return work.sizes if work else _dynamo_sizes_seen()
 
 
-def _report_briefly(record: logging.LogRecord) -> bool:
-    """Dynamo logs pages of its own stack when it leaves a frame to PyTorch."""
+def _keep_quiet(record: logging.LogRecord) -> bool:
+    """Dynamo logs pages of its own stack for a graph break or a bad input. `explain` and eager's own error tell more."""
     work = current.get()
-    if work is None or work.on_error is None or not record.exc_info:
+    if work is None or record.levelno < logging.WARNING:
         return True
-    if record.levelno >= logging.WARNING:
+    if work.on_error and record.exc_info and record.name == convert_frame.__name__:
         work.on_error(str(record.exc_info[1]).strip().partition("\n\n")[0])
     return False
 
 
-logging.getLogger(convert_frame.__name__).addFilter(_report_briefly)
+for _logger in (convert_frame.__name__, "torch._dynamo.variables.tensor", "torch._subclasses.fake_tensor"):
+    logging.getLogger(_logger).addFilter(_keep_quiet)
 _dynamo_build_variable = VariableBuilder.__call__
 VariableBuilder.__call__ = _build_variable  # type: ignore[method-assign]
 _dynamo_sizes_seen, pgo.get_code_state = pgo.get_code_state, _sizes_seen
-_dynamo_is_skipped, trace_rules.check = trace_rules.check, _is_skipped
+_dynamo_is_skipped, trace_rules.check = trace_rules.check, cast(Any, _is_skipped)
 _dynamo_globals_of = InliningInstructionTranslator.get_globals_source_and_value
 InliningInstructionTranslator.get_globals_source_and_value = _globals_of  # type: ignore[method-assign]
 

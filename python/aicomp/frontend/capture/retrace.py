@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, fx
 from aicomp.frontend import host, private
 from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.recorder import BOOKKEEPING, Recorder, UntraceableError
+
+_TORCH = str(Path(torch.__file__).parent)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ def fake_value(node: fx.Node) -> Any:
 
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:
     return list(module.graph.find_nodes(op="placeholder"))
+
+
+def stack_of(node: fx.Node) -> str:
+    """Dynamo leaves out the frames of `torch.nn`, which are all that a model made only of its layers has."""
+    layers = [kind for _, kind in node.meta.get("nn_module_stack", {}).values()]
+    code = getattr(getattr(layers[-1], "forward", None), "__code__", None) if layers else None
+    if code is None or not code.co_filename.startswith(_TORCH):
+        return node.stack_trace or ""
+    return f'{node.stack_trace}\nFile "{code.co_filename}", line {code.co_firstlineno}'
 
 
 def retrace(module: fx.GraphModule, inputs_overlap: bool = False) -> Traced:
@@ -73,7 +85,7 @@ class _Interpreter(fx.Interpreter):
         self._recorder = recorder
 
     def run_node(self, n: fx.Node) -> Any:
-        self._recorder.origin = {"stack_trace": n.meta.get("stack_trace")}
+        self._recorder.origin = {"stack_trace": stack_of(n)}
         if fakes.depends_on_data(fake_value(n)):
             raise UntraceableError(f"{n.name} gives a size or a number that depends on data", n.stack_trace)
         if n.target is torch.ops.higher_order.cond:

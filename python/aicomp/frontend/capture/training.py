@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config
+from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from aicomp.errors import CompileError
@@ -53,7 +54,7 @@ def with_backward_on_demand(
 ) -> Code:
     """Inference code that saves only its inputs. If gradients are asked for after all, `recompute(function, inputs)`
     runs the graph again, with autograd."""
-    outputs = module.graph.output_node().args[0]
+    outputs: Any = module.graph.output_node().args[0]
     is_differentiable = [isinstance(node, fx.Node) and fakes.is_recorded(fake_value(node)) for node in outputs]
     casts = {kind: torch.get_autocast_dtype(kind) for kind in devices.KINDS if torch.is_autocast_enabled(kind)}
 
