@@ -38,9 +38,8 @@ def program(seed):
         exec(line, scope)
         lines.append(line)
         names += [] if is_write else [new]
-    source = "\n    ".join(
-        ["def function(x, y):", *lines, f"return {', '.join(generator.sample(names, 2) + names[-2:])}"]
-    )
+    lines.append(f"return {', '.join(generator.sample(names, 2) + names[-2:])}")
+    source = "\n    ".join(["def function(x, y):", *lines])
     print(source)
     exec(source, scope := {"torch": torch})
     return scope["function"]

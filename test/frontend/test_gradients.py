@@ -148,6 +148,12 @@ def test_eval_mode_gives_gradients_and_then_expects_them(agree_on, fallback):
     assert "Recomputed" not in fast(torch.randn(5, 4, requires_grad=True)).grad_fn.name()
 
 
+def test_eval_mode_comes_from_the_cache_with_its_gradients(agree_on):
+    aicomp.compile(mlp().eval())(torch.randn(5, 4, requires_grad=True))
+    fast = agree_on(mlp().eval(), classify)
+    assert aicomp.explain(fast).compilations[0].from_cache
+
+
 def test_eval_mode_runs_hooks_once_and_has_second_derivatives(agree_on):
     def step(model):
         x = torch.randn(5, 4, requires_grad=True)

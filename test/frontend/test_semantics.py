@@ -229,6 +229,18 @@ def test_index_out_of_range(same, bad):
     same(fast(good), model(good))
 
 
+def test_infinity_through_a_fast_convolution(same):
+    model, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 28, 28)
+    fast = aicomp.compile(model, fallback=False)
+    for value in (0, torch.inf, 0):
+        x[0, 3, 5, 5] = value
+        same(fast(x), model(x))
+
+
+def test_empty_results(agree):
+    agree(lambda x: (x[:0] * 2, x.sum(), x[:, :0].sum(1)), lambda: (torch.randn(3, 4),))
+
+
 def test_integer_division_by_zero():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         aicomp.compile(lambda a, b: a // b, fallback=False)(torch.tensor([1, 2]), torch.tensor([1, 0]))

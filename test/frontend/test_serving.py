@@ -33,6 +33,21 @@ def test_threads_share_one_model_from_the_first_call(same):
     assert len(aicomp.explain(fast).compilations) == 1
 
 
+def test_saving_the_weights_while_serving(same):
+    model, x = convolution(), torch.randn(1, 8, 24, 24)
+    fast, expected = aicomp.compile(model, fallback=False), model(x)
+
+    @torch.no_grad()
+    def serve(saves):
+        for _ in range(30):
+            if saves:
+                torch.save(model.state_dict(), io.BytesIO())
+            same(fast(x), expected)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(serve, [False, True, False]))
+
+
 def test_thread_count_changes_between_calls(same):
     model, x, usual = convolution(), torch.randn(2, 8, 64, 64), torch.get_num_threads()
     fast = aicomp.compile(model, fallback=False)

@@ -139,6 +139,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return _load_code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
+        if isinstance(value, types.ModuleType):
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, private.Operator):
             return private.find_operator, (str(value),)
         return NotImplemented

@@ -12,7 +12,6 @@ from aicomp.frontend import cache, devices, private, progress
 from aicomp.frontend.examples import Example, describe_call
 from aicomp.frontend.guards import Mismatch
 from aicomp.frontend.options import Options
-from aicomp.frontend.plan import Code
 from aicomp.frontend.report import Compilation, Fallback, Journal, Report, refuse
 from aicomp.frontend.variant import NotWholeError, Recipe, Variant
 
@@ -84,11 +83,11 @@ class Dispatcher:
 
         key = cache.key_for("call", self.options, self._inputs_overlap, _outline(self.model), self._kind_of(frame))
         stored = self._load(key, frame)
-        recipe, code = stored or self._compile(key, frame)
+        recipe = stored or self._compile(key, frame)
         values = recipe.guards.evaluate(frame)
         if isinstance(values, Mismatch):
             raise NotWholeError(Fallback("the call as one graph", "the call", f"while it was traced, {values.reason}"))
-        self._variants.append(variant := Variant(recipe, code, self.journal))
+        self._variants.append(variant := Variant(recipe, recipe.link(self._recompute), self.journal))
         self.examples.append(describe_call(*frame[1:]))
         entry = self._select(variant, frame, values)
         self.journal.compilations.append(Compilation(reason, recipe.inputs, time.perf_counter() - start, bool(stored)))
@@ -103,35 +102,32 @@ class Dispatcher:
         self.journal.latest = (variant.code.report,)
         return variant.entry(values)
 
-    def _load(self, key: str, frame: Frame) -> tuple[Recipe, Code] | None:
+    def _load(self, key: str, frame: Frame) -> Recipe | None:
         best = None
         for recipe in cache.read(key):
-            if isinstance(recipe.guards.evaluate(frame), Mismatch):
+            if (recipe.deferred and self._expects_gradients) or isinstance(recipe.guards.evaluate(frame), Mismatch):
                 continue
             if all(part.target == devices.target_for(part.device, self.options.target) for part in recipe.plan.parts):
                 if not any(part.program.size_count for part in recipe.plan.parts):
-                    return recipe, recipe.plan.link()
+                    return recipe
                 best = best or recipe  # Code for just these sizes may follow.
-        return (best, best.plan.link()) if best else None
+        return best
 
-    def _compile(self, key: str, frame: Frame) -> tuple[Recipe, Code]:
+    def _compile(self, key: str, frame: Frame) -> Recipe:
         with progress.showing(_name_of(self.model)):
-            from aicomp.frontend.capture import whole
+            from aicomp.frontend.capture.whole import compile_call
 
-            histories = [variant.recipe.history for variant in self._variants]
-            recompute = None if self._expects_gradients else self._recompute
-            recipe, code, is_portable = whole.compile_call(
-                frame, histories, self.options, self._inputs_overlap, recompute
-            )
+            histories, may_defer = [variant.recipe.history for variant in self._variants], not self._expects_gradients
+            recipe, is_portable = compile_call(frame, histories, self.options, self._inputs_overlap, may_defer)
         if is_portable:
             cache.write(key, recipe)
-        return recipe, code
+        return recipe
 
     def _recompute(self, graph: Callable[..., Any], inputs: list[Any]) -> Any:
         """Gradients are wanted of a call that ran as inference. Later calls will save what their backward needs."""
         with self._lock:
             self._expects_gradients = True
-            self._variants = [variant for variant in self._variants if not variant.recipe.defers_gradients]
+            self._variants = [variant for variant in self._variants if not variant.recipe.deferred]
             self.warm = tuple(variant.warm for variant in self._variants if variant.warm)
         return graph(*inputs) if self.options.fallback else self._run_in_frames((graph, tuple(inputs), {}), ())
 

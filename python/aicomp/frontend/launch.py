@@ -65,7 +65,9 @@ class Launcher:
         prepared = table.get(key := _storages_of(weights))
         if prepared is None or not prepared.watch.holds(weights):
             table.pop(key, None)
-            executable = prepared.executable if prepared else self._device.load(program)
+            # Another thread may be in the middle of a call, and merely reading a weight can count as a change.
+            is_free = prepared and (threading.active_count() == 1 or not prepared.watch.is_comparable)
+            executable = prepared.executable if prepared and is_free else self._device.load(program)
             watch, key = Watch(weights), _storages_of(weights)  # Watching a weight may move it.
             addresses = dict(zip(program.prepared_from, watch.addresses, strict=True))
             pointers = [addresses.get(position, 0) for position in range(program.input_count)]

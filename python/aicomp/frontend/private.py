@@ -90,9 +90,8 @@ def mark_copy_on_write(tensor: Tensor) -> bool:
 
 def has_other_owners(tensor: Tensor, aliases: Sequence[Tensor] = ()) -> bool:
     """Whether anything but these tensors and their bases, such as a DLPack capsule, holds on to the memory."""
-    owners: dict[int, Any] = {
-        id(owner): owner for alias in (tensor, *aliases) for owner in (alias, alias._base) if owner is not None
-    }
+    known: list[Any] = [owner for alias in (tensor, *aliases) for owner in (alias, alias._base)]
+    owners = {id(owner): owner for owner in known if owner is not None}
     views = Counter(id(owner._base) for owner in owners.values())
     # Autograd holds on to tensors too, but DLPack refuses those.
     if any(owner._use_count() > 1 + views[key] and not owner.requires_grad for key, owner in owners.items()):

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from aicomp.frontend.deferred import Deferred, Recompute
 from aicomp.frontend.guards import Guards, Mismatch
 from aicomp.frontend.plan import Code, Plan
-from aicomp.frontend.report import Fallback, Journal
+from aicomp.frontend.report import Fallback, Journal, Report
 from aicomp.frontend.warm import Changes, WarmCheck
 
 
@@ -31,10 +32,14 @@ class Recipe:
     graph_name: str  # The global by which it calls the graph.
     globals: dict[str, int]  # The guards' step for each of its other globals,
     weights: tuple[int, ...]  # and for each weight.
-    plan: Plan | None
+    plan: Plan | None  # None if no tensor is computed.
     inputs: str
     history: bytes  # The sizes seen up to this call, pickled, so that loading a recipe need not import Dynamo.
-    defers_gradients: bool  # Autograd is on, but the plan is for inference.
+    deferred: Deferred | None  # If autograd is on, though the plan is for inference.
+
+    def link(self, recompute: Recompute) -> Code:
+        code = self.plan.link() if self.plan else Code(lambda _: tuple, Report)
+        return self.deferred.around(code, recompute) if self.deferred else code
 
 
 class Variant:

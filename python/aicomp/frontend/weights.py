@@ -148,6 +148,11 @@ class Watch:
         """Whether every weight is marked."""
         return not self._unmarked
 
+    @property
+    def is_comparable(self) -> bool:
+        """Whether `holds` can ever be true."""
+        return len(self._copies) == len(self._unmarked)
+
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these tensors, of the same sizes and strides as before, hold the same values."""
         if [*map(private.read_address, tensors)] != self.addresses:
@@ -162,5 +167,4 @@ class Watch:
             return True
         if self._shared and not _is_shared(tensors[self._shared[0]]):
             return False  # It may be possible to mark it now.
-        is_comparable = len(self._copies) == len(self._unmarked)
-        return is_comparable and not any(_compare(address, copy, len(copy)) for address, copy in self._copies)
+        return self.is_comparable and not any(_compare(address, copy, len(copy)) for address, copy in self._copies)

@@ -88,7 +88,7 @@ class Witnesses:
         if name in _READ_ONLY.get(kind, ()) or (name == "__dict__" and isinstance(start, type)):
             return True
         if name in _FIELDS.get(kind, ()) or (name == "__mro__" and isinstance(start, type)):
-            return self._snapshot.add_field(start, id(value))
+            return value is not None and self._snapshot.add_field(start, id(value))
         if not (is_direct or kind.__getattribute__ in _PLAIN_LOOKUPS) or not (self._type(start) and self._class(kind)):
             return False
         if name in ("__class__", "__dict__") and not isinstance(start, type):

@@ -1,6 +1,7 @@
 """Decides how one of Dynamo's graphs will run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, fx
 

@@ -77,7 +77,7 @@ def _sizes_seen() -> Any:
 
 
 def _keep_quiet(record: logging.LogRecord) -> bool:
-    """Dynamo logs pages of its own stack for a graph break or a bad input. `explain` and eager's own error tell more."""
+    """Dynamo logs pages of its own stack for a graph break or a bad input. `explain`, or eager's error, says more."""
     work = current.get()
     if work is None or record.levelno < logging.WARNING:
         return True

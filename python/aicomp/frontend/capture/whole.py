@@ -2,7 +2,7 @@
 
 import dis
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from aicomp.frontend import devices
@@ -11,11 +11,9 @@ from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.guards import LOCALS
 from aicomp.frontend.options import Options
-from aicomp.frontend.plan import Code
-from aicomp.frontend.report import PYTHON, Fallback, Report, user_line
+from aicomp.frontend.report import PYTHON, Fallback, user_line
 from aicomp.frontend.variant import NotWholeError, Recipe
 
-Recompute = Callable[[Any, list[Any]], Any]
 _TRUSTED_PACKAGES = ("torch", "_operator", "operator", "math", "builtins")
 
 
@@ -28,25 +26,21 @@ def capture(frame: Sequence[Any], histories: Sequence[bytes] = ()) -> dynamo.Cap
 
 
 def compile_call(
-    frame: Sequence[Any],
-    histories: Sequence[bytes],
-    options: Options,
-    inputs_overlap: bool,
-    recompute: Recompute | None,
-) -> tuple[Recipe, Code, bool]:
-    """The recipe, its code, and whether another process can use it. Without `recompute`, gradients are expected."""
+    frame: Sequence[Any], histories: Sequence[bytes], options: Options, inputs_overlap: bool, may_defer: bool
+) -> tuple[Recipe, bool]:
+    """The recipe, and whether another process can use it. Unless `may_defer`, gradients are expected."""
     with dynamo.tracing_settings():
         captured = capture(frame, histories)
         try:
-            return _compile(captured, frame, options, inputs_overlap, recompute)
+            return _compile(captured, frame, options, inputs_overlap, may_defer)
         except (UntraceableError, steps.UnguardableError) as error:
             line = user_line(getattr(error, "stack_trace", None))
             raise NotWholeError(Fallback("the call as one graph", line, str(error))) from error
 
 
 def _compile(
-    captured: dynamo.Captured, frame: Sequence[Any], options: Options, inputs_overlap: bool, recompute: Recompute | None
-) -> tuple[Recipe, Code, bool]:
+    captured: dynamo.Captured, frame: Sequence[Any], options: Options, inputs_overlap: bool, may_defer: bool
+) -> tuple[Recipe, bool]:
     translator, graph, positions = translate.Translator(captured, frame), captured.graph, list(captured.weights)
     translator.add_guards()
     weights = tuple(map(translator.steps.locate, captured.weights.values()))
@@ -54,26 +48,23 @@ def _compile(
     names = sorted(used.intersection(captured.scope) - {captured.graph_name})
     scope = {name: translator.steps.locate_value(captured.scope[name]) for name in names}
 
-    plan, code, inputs, is_portable = None, Code(lambda _: tuple, Report), "", False
-    defers_gradients = graph is not None and graphs.needs_gradients(graph)
+    plan, deferred, inputs, is_portable = None, None, "", False
     if graph is not None:
-        if defers_gradients and not (recompute and translator.is_in_eval_mode):
-            raise NotWholeError(None)
+        if graphs.needs_gradients(graph):
+            if not (may_defer and translator.is_in_eval_mode):
+                raise NotWholeError(None)
+            deferred = training.defer(graph, positions)
         traced = graphs.trace_graph(graph, inputs_overlap)
-        if defers_gradients and not graphs.can_run_again(traced):
+        if deferred and not graphs.can_run_again(traced):
             raise NotWholeError(None)
-        plan = make_plan(traced, positions, options, inputs_overlap)
-        code, inputs = plan.link(), graphs.describe_inputs(graph, positions)
-        is_portable = plan.is_portable and not defers_gradients and _calls_only_pytorch(graph)
-        if defers_gradients and recompute:
-            code = training.with_backward_on_demand(code, graph, positions, recompute)
+        plan, inputs = make_plan(traced, positions, options, inputs_overlap), graphs.describe_inputs(graph, positions)
+        is_portable = plan.is_portable and _calls_only_pytorch(graph) and not (deferred and deferred.owner)
         if any(part.device.type != "cpu" for part in plan.parts):
             translator.add_setting(devices.precision_settings)
 
-    guards = translator.finish()  # Only now are all the conditions on sizes known.
-    history, name = pickle.dumps(captured.history), captured.graph_name
-    recipe = Recipe(guards, captured.bytecode, name, scope, weights, plan, inputs, history, defers_gradients)
-    return recipe, code, is_portable and translator.is_portable
+    guards, history = translator.finish(), pickle.dumps(captured.history)  # Now all conditions on sizes are known.
+    recipe = Recipe(guards, captured.bytecode, captured.graph_name, scope, weights, plan, inputs, history, deferred)
+    return recipe, is_portable and translator.is_portable
 
 
 def _calls_only_pytorch(graph: Any) -> bool:
