@@ -1,4 +1,4 @@
-"""The attention kernel takes 16-bit floats with up to 256 features. Any other attention becomes matmuls and a softmax."""
+"""The attention kernel takes 16-bit floats with up to 256 features. Any other becomes matmuls and a softmax."""
 
 from mlir import ir
 

@@ -77,7 +77,8 @@ class _Planner:
 
     def _pack_factors(self, step: Step) -> Step:
         for is_left in (True, False):
-            assert (part := as_contraction(self.kernel, step))
+            part = as_contraction(self.kernel, step)
+            assert part
             factor, axes = (part.left, part.rows) if is_left else (part.right, part.columns)
             if self._should_pack(part, factor, axes):
                 is_image = has_window(step.nest, factor) and is_left

@@ -13,11 +13,13 @@ from aicomp.passes.gpu.choose_schedules import choose_schedules
 from aicomp.passes.gpu.decompose_wide_attention import decompose_wide_attention
 from aicomp.passes.gpu.generate_kernels import generate_kernels
 from aicomp.passes.gpu.group_kernels import group_kernels
+from aicomp.passes.gpu.hoist_shortcuts import hoist_shortcuts
 from aicomp.passes.gpu.kernel import Kernel, long_axes, read_kernel
 from aicomp.passes.gpu.lay_out_tensors import lay_out_tensors
 from aicomp.passes.gpu.narrow_intermediates import narrow_intermediates
 from aicomp.passes.gpu.overlap_launches import overlap_launches
 from aicomp.passes.gpu.reduce_in_levels import reduce_in_levels
+from aicomp.passes.gpu.sort_by_ranks import sort_by_ranks
 from aicomp.passes.graph.decompose import decompose
 from aicomp.passes.graph.fold_output_views import fold_output_views
 from aicomp.passes.graph.graph_cse import graph_cse
@@ -40,8 +42,17 @@ from aicomp.symbolic import ZERO
 STAGES: dict[str, list[Pass]] = {
     "graph": [graph_dce, remove_empty, simplify, graph_cse],
     "fused": [
-        *(decompose_wide_attention, decompose, reduce_in_levels, simplify, graph_cse, hoist_elementwise, simplify),
-        *(graph_cse, graph_dce, fold_output_views, graph_to_linalg, fuse_elementwise, narrow_intermediates),
+        *(
+            decompose_wide_attention,
+            decompose,
+            sort_by_ranks,
+            reduce_in_levels,
+            simplify,
+            graph_cse,
+            hoist_elementwise,
+            simplify,
+        ),
+        *(graph_cse, graph_dce, fold_output_views, hoist_shortcuts, graph_to_linalg, fuse_elementwise, narrow_intermediates),
         *(lay_out_tensors, group_kernels),
     ],
     "linalg": [outline_kernels, split_prepare, choose_schedules, overlap_launches, plan_memory],

@@ -101,7 +101,8 @@ def _stages(
 
 
 def _cycles(kernel: Kernel, parts: Sequence[Contraction], schedule: WarpgroupSchedule, target: CudaTarget) -> float:
-    assert (operands := as_operands(kernel, parts[0]))
+    operands = as_operands(kernel, parts[0])
+    assert operands
     left = operands[0]
     tiles = kernel.measure(TileWalk(kernel, parts, schedule.rows, schedule.columns).count)
     waves, steps = ceil_divide(tiles, target.threads), ceil_divide(kernel.measure(left.steps), schedule.splits)

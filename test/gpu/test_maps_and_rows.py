@@ -16,7 +16,7 @@ def kinds(schedules):
 @pytest.mark.parametrize("dtype", [torch.float32, bfloat16, torch.float64])
 def test_map_with_a_broadcast(matches, shape, dtype):
     x, y = torch.randn(shape, dtype=dtype), torch.randn(shape[-1:], dtype=dtype)
-    assert kinds(matches(lambda x, y: F.silu(x).cos() + y / 3, (x, y))) == ["map"]
+    assert kinds(matches(lambda x, y: F.silu(x * y) / 3 + x.cos(), (x, y))) == ["map"]
 
 
 def test_quick_math_is_right_to_the_last_bit_or_so(matches):
@@ -73,6 +73,12 @@ def test_long_reductions_and_scans_are_split(matches):
     assert len(matches(lambda x: x.sum(), (torch.randint(9, (70001,)),))) == 2
     assert len(matches(lambda x: x.amax(0), (torch.randn(2100, 8),))) == 2
     matches(lambda x: (x.cumsum(0), x.cumsum(1)), (torch.randint(9, (3, 333)),))
+
+
+@pytest.mark.parametrize("length", [70, 1300])
+def test_sort_is_stable_and_puts_nan_last(matches, length):
+    x = torch.randint(20, (2, length)).float().masked_fill(torch.rand(length) < 0.1, torch.nan)
+    matches(lambda x: (*x.sort(stable=True), *x.sort(stable=True, descending=True), x.topk(5, 1).values), (x,))
 
 
 def test_sizes_that_change(matches):

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from aicomp.dialects.nest import loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.passes.gpu.contraction import Contraction
 from aicomp.passes.gpu.kernels.block import Block
 from aicomp.passes.gpu.kernels.maps import with_total
-from aicomp.passes.gpu.kernels.thread import WARP, inside, lane
-from aicomp.symbolic import Expr, Size, expr
+from aicomp.passes.gpu.kernels.thread import WARP, inside, lane, pin, width_of
+from aicomp.symbolic import Expr, Shape, Size, ceil_divide, expr, unflatten
 
 PIECE_ROWS, PIECE_COLUMNS, QUAD = 16, 8, 4
-RUNS_AHEAD = 4  # The epilogue's loads are started this many runs before their stores, to hide their latency.
 
 
 def shuffled(column: Expr, run: int) -> Expr:
@@ -40,10 +41,11 @@ class Fragments:
         return self.bands * self.columns // 2
 
     def in_runs(self, registers: Sequence[Scalar]) -> list[Scalar]:
-        """From the order of the matrix instructions to that of `place`."""
+        """From the order of the matrix instructions to that of `place`, which ends a run's columns before the next."""
         return [
-            registers[start + 4 * piece + 2 * half + element]
-            for start in range(0, self.count, 2 * self.run)
+            registers[band + start + 4 * piece + 2 * half + element]
+            for start in range(0, self.columns // 2, 2 * self.run)
+            for band in range(0, self.count, self.columns // 2)
             for half in range(2)
             for piece in range(self.run // 2)
             for element in range(2)
@@ -51,13 +53,26 @@ class Fragments:
 
     def place(self, thread: Expr, number: Size) -> tuple[Expr, Expr]:
         """The row and column of an accumulator, in the warp's tile."""
-        band, rest = expr(number) // (self.columns // 2), expr(number) % (self.columns // 2)
-        row = band * self.band_pitch + rest // self.run % 2 * (PIECE_ROWS // 2) + thread % WARP // QUAD
-        return row, (rest // (2 * self.run) * QUAD + thread % QUAD) * self.run + rest % self.run
+        group, band, half, element = unflatten(
+            expr(number), (self.columns // (QUAD * self.run), self.bands, 2, self.run)
+        )
+        row = band * self.band_pitch + half * (PIECE_ROWS // 2) + thread % WARP // QUAD
+        return row, (group * QUAD + thread % QUAD) * self.run + element
+
+
+class _Point(NamedTuple):
+    index: Shape  # type: ignore[assignment]
+    body: Scalar
+    is_loaded: Scalar
+    is_stored: Scalar
+    registers: int  # For the loads that no point before it has.
 
 
 class Epilogue:
-    """Finishes the runs of `width` accumulators that begin at the given numbers. Making one starts its first loads."""
+    """Finishes the runs of `width` accumulators that begin at the given numbers.
+
+    Its loads start as long before their stores as `spare` registers allow, the first of them when it is made.
+    """
 
     def __init__(
         self,
@@ -67,25 +82,43 @@ class Epilogue:
         fragments: Fragments,
         numbers: Sequence[Size],
         width: int,
+        spare: int,
     ) -> None:
-        self.block, self.step, self.points = block, part.step, []
-        batch, top, left = corner
+        self.block, self.step, self.width, self.spare = block, part.step, width, spare
+        self.points: list[_Point] = []
+        (batch, top, left), seen = corner, set[Scalar]()
+        rows: dict[Expr, Expr] = {}
         height, length = part.size(part.rows), part.size(part.columns)
         for number in numbers:
             down, right = fragments.place(block.id, number)
-            row, column = top + down, left + right + lane(width)
-            index = part.index(batch, row, column)[: part.step.nest.type.rank]
-            self.points.append(
-                (index, part.step.at(part.step.nest.body, index), inside((row, height), (column, length)))
-            )
-        for _, body, mask in self.points[:RUNS_AHEAD]:
-            block.fetch(body, mask)
+            if down not in rows:
+                rows[down] = block.clamp(top + down, height)
+            # What lies past the last row is loaded from that row, so all rows can share what depends on the column.
+            column, is_loaded = left + right + lane(width), inside((left + right + lane(width), length))
+            index = part.index(batch, rows[down], column)[: part.step.nest.type.rank]
+            body = part.step.at(part.step.nest.body, index)
+            loads = set(loads_in(body)) - seen
+            seen |= loads
+            registers = sum(ceil_divide(width_of(load) * load.dtype.bytes, 4) for load in loads)
+            self.points.append(_Point(index, body, is_loaded, is_loaded & inside((top + down, height)), registers))
+        self.fetched = 0
+        self._fetch_ahead(0)
+
+    def _fetch_ahead(self, stored: int) -> None:
+        """The accumulators that are stored make room for more."""
+        for point in self.points[self.fetched :]:
+            waiting = sum(each.registers for each in self.points[stored : self.fetched + 1])
+            if waiting > self.spare + stored * self.width // 2:
+                return
+            self.block.fetch(point.body, point.is_loaded)
+            self.fetched += 1
 
     def store(self, totals: Sequence[Scalar]) -> None:
-        for number, ((index, body, mask), total) in enumerate(zip(self.points, totals, strict=True)):
-            for _, later, its_mask in self.points[number + RUNS_AHEAD :][:1]:
-                self.block.fetch(later, its_mask)
-            self.block.store(self.step.result, index, with_total(body, total), mask)
+        for number, (point, total) in enumerate(zip(self.points, totals, strict=True)):
+            self._fetch_ahead(number)
+            # Pinned, the arithmetic stays outside the store's branch, where that of several runs can overlap.
+            result = pin(self.block.value(with_total(point.body, total), point.is_loaded))
+            self.block.store(self.step.result, point.index, self.block.hold(result, point.body.dtype), point.is_stored)
 
 
 def joined(block: Block, registers: Sequence[Scalar], width: int) -> list[Scalar]:

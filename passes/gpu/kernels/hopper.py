@@ -11,7 +11,7 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import element_type
 from aicomp.dtypes import DType
 from aicomp.passes.gpu.kernels.block import Block
-from aicomp.passes.gpu.kernels.thread import CLUSTER, WARP, integer, pointer_type
+from aicomp.passes.gpu.kernels.thread import CLUSTER, WARP, integer, pin, pointer_type
 from aicomp.passes.gpu.kernels.tiles import INSTRUCTION_BYTES
 from aicomp.passes.gpu.tensor_maps import ROW_BYTES, Copy, Image, Matrix
 from aicomp.symbolic import Expr
@@ -75,27 +75,22 @@ def copy(block: Block, tensor_map: ir.Value, box: Copy, tile: Expr, barrier: ir.
     )
 
 
-def _pin(value: ir.Value) -> ir.Value:
-    """An empty instruction that seems to change the register.
-
-    LLVM does not know that `wgmma` is asynchronous, and would move copies of accumulators across its fence and wait.
-    ptxas then runs every `wgmma` to its end before the next.
-    """
-    return llvm.inline_asm(value.type, [value], "", "=f,0", has_side_effects=True)
-
-
 def zeros(columns: int) -> ir.Value:
-    """The accumulators of one instruction."""
+    """The accumulators of one instruction.
+
+    They are pinned here and in `registers`. LLVM does not know that `wgmma` is asynchronous, and would move copies of
+    them across its fence and wait; ptxas then runs every `wgmma` to its end before the next.
+    """
     single = element_type(DType.float32)
     band, zero = llvm.mlir_poison(llvm.StructType.get_literal([single] * (columns // 2))), constant_value(0.0, single)
     for number in range(columns // 2):
-        band = llvm.insertvalue(band, _pin(zero), [number])
+        band = llvm.insertvalue(band, pin(zero), [number])
     return band
 
 
 def registers(block: Block, band: ir.Value) -> list[Scalar]:
     values = [llvm.extractvalue(type, band, [number]) for number, type in enumerate(band.type.body)]
-    return [block.hold(_pin(value), DType.float32) for value in values]
+    return [block.hold(pin(value), DType.float32) for value in values]
 
 
 def _descriptors(block: Block, tile: Expr, operand: Matrix | Image) -> list[ir.Value]:

@@ -64,7 +64,8 @@ class MapSchedule:
         return [(*index[:axis], index[axis] * self.repeats + turn, *index[axis + 1 :]) for turn in range(self.repeats)]
 
     def _reduce(self, block: Block, step: Step, indices: list[Shape]) -> list[Scalar]:
-        assert (reduction := step.nest.reduction)
+        reduction = step.nest.reduction
+        assert reduction
         length, combiner = product(reduction.shape), reduction.combiner
         neutral = elementwise.identity(combiner, reduction.term.dtype)
         if self.slices == 1 and is_unrolled(length):
@@ -102,7 +103,7 @@ def is_unrolled(length: Expr) -> bool:
 
 def accumulate(combiner: str, total: Scalar, term: Scalar) -> Scalar:
     if combiner == "add" and term.op == "arith.mulf":
-        return scalar.fma(*term.args, total)
+        return scalar.fma(term.args[0], term.args[1], total)
     return elementwise.combine(combiner, total, term)
 
 

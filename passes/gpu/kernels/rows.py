@@ -100,7 +100,8 @@ class RowSchedule:
     team: int  # Threads for each row.
 
     def emit(self, block: Block, kernel: Kernel) -> None:
-        assert (rows := as_rows(kernel.steps))
+        rows = as_rows(kernel.steps)
+        assert rows
         _RowWriter(block, kernel, rows, self).write()
 
 

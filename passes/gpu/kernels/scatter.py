@@ -18,7 +18,8 @@ _ATOMIC_TYPES = (DType.int32, DType.int64, DType.float32, DType.float64)
 
 
 def initial_copy(kernel: Kernel) -> Kernel:
-    assert (scatter := kernel.special)
+    scatter = kernel.special
+    assert scatter
     type = scatter.op.type
     copy = Nest(type, (type,), kernel.element(scatter.operands[0], type, type.index))
     return replace(kernel, steps=[Step(copy, scatter.result)], special=None)
@@ -31,7 +32,8 @@ class ScatterSchedule:
     threads: int
 
     def emit(self, block: Block, kernel: Kernel) -> None:
-        assert (scatter := kernel.special)
+        scatter = kernel.special
+        assert scatter
         op, (_, indices, updates) = scatter.op, map(type_of, scatter.op.operands)
         axis, combiner, dtype = op["axis"], op["combiner"], op.type.dtype
         is_atomic = combiner == "add" and dtype in _ATOMIC_TYPES

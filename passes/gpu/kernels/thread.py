@@ -354,6 +354,21 @@ def _gather(values: Sequence[ir.Value]) -> ir.Value:
     )
 
 
+def pin(value: ir.Value) -> ir.Value:
+    """The same value, through an empty instruction that LLVM cannot move, nor look through."""
+    element = getattr(value.type, "element_type", value.type)
+    words, bits = max(_count(value) * element.width // 32, 1), min(_count(value) * element.width, 32)
+    if isinstance(value.type, ir.F32Type):
+        return llvm.inline_asm(value.type, [value], "", "=f,0", has_side_effects=True)
+    if element.width < 16:
+        return value
+    word = DType.int32 if bits == 32 else DType.int16
+    whole, constraints = llvm.bitcast(value_type(word, words), value), "=r,0" if bits == 32 else "=h,0"
+    parts = [_element(whole, number) for number in range(words)]
+    pinned = [llvm.inline_asm(part.type, [part], "", constraints, has_side_effects=True) for part in parts]
+    return llvm.bitcast(value.type, _gather(pinned))
+
+
 def _resize(value: ir.Value, dtype: DType) -> ir.Value:
     if value.type.width == dtype.bits:
         return value

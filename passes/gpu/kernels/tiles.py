@@ -16,8 +16,18 @@ from aicomp.dtypes import DType
 from aicomp.passes.gpu.contraction import as_load
 from aicomp.passes.gpu.kernels.block import Block
 from aicomp.passes.gpu.kernels.fragments import shuffled
-from aicomp.passes.gpu.kernels.thread import ACCESS_BYTES, WARP, at_lane, inside, integer, is_run, lane, lane_of
-from aicomp.passes.gpu.kernels.thread import value_type, without_lane
+from aicomp.passes.gpu.kernels.thread import (
+    ACCESS_BYTES,
+    WARP,
+    at_lane,
+    inside,
+    integer,
+    is_run,
+    lane,
+    lane_of,
+    value_type,
+    without_lane,
+)
 from aicomp.symbolic import ZERO, Expr, Size, Variable, ceil_divide, expr
 
 INSTRUCTION_BYTES = 32  # A matrix instruction sums over this much of each row.

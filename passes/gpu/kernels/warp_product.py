@@ -22,6 +22,8 @@ from aicomp.passes.gpu.kernels.tile_walk import Corner, TileWalk
 from aicomp.passes.gpu.kernels.tiles import INSTRUCTION_BYTES, Tile
 from aicomp.symbolic import Expr, ceil_divide, expr
 
+EPILOGUE_REGISTERS = 16  # For its early loads. More would leave room for fewer blocks, which hide latency better.
+
 
 @dataclass(frozen=True)
 class WarpSchedule:
@@ -88,7 +90,9 @@ class _ProductWriter:
                 finish()
             tiles.commit_copies()
         own = (corner[0], corner[1] + self.top, corner[2] + self.first_column)
-        epilogue = Epilogue(block, part, own, fragments, range(0, fragments.count, fragments.run), fragments.run)
+        epilogue = Epilogue(
+            block, part, own, fragments, range(0, fragments.count, fragments.run), fragments.run, EPILOGUE_REGISTERS
+        )
         if fits:
             tiles.await_copies(block, 0)
         multiply = self._on_tensor_cores if self.schedule.tensor_cores else self._by_multiply_adds

@@ -24,6 +24,8 @@ from aicomp.symbolic import ZERO, Expr, ceil_divide, expr, round_up
 
 # Three warpgroups start with 168 registers a thread. The one that only copies gives most of its own to the others.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+SCHEDULERS, SCHEDULER_REGISTERS = 4, 512  # The warps of each quarter of a multiprocessor share that many for a lane.
+WORKING_REGISTERS = 56  # For addresses, and the arithmetic on one run.
 
 
 @dataclass(frozen=True)
@@ -189,11 +191,14 @@ class _ProductWriter:
         share = fragments.count // schedule.splits
         width = min(schedule.run, share)
         numbers = [self.rank * share + start for start in range(0, share, width)]
+        warps = ceil_divide(block.threads // WARP * schedule.residents, SCHEDULERS)
+        registers = CONSUMER_REGISTERS if self.trades_registers else SCHEDULER_REGISTERS // warps // 8 * 8
+        spare = min(registers - fragments.count - WORKING_REGISTERS, 64)
         block.await_inputs()
 
         def finish(lap: Expr, turn: Expr, part: Contraction, corner: Corner) -> None:
             own = (corner[0], corner[1] + top + warp % GROUP_WARPS * PIECE_ROWS, corner[2])
-            epilogue = Epilogue(block, part, own, fragments, numbers, width)
+            epilogue = Epilogue(block, part, own, fragments, numbers, width, spare)
             if schedule.alternate:
                 hopper.wait(block, self._turn(group), lap + 1 - group)
             totals = joined(block, fragments.in_runs(self._multiply(part, turn, top, group)), width)
@@ -218,6 +223,9 @@ class _ProductWriter:
             lefts = [self._left(count) + (top + band * GROUP_ROWS) * ROW_BYTES for band in range(len(bands))]
             hopper.wait(block, self._full(count), count // schedule.stages)
             results = hopper.multiply_add(block, bands, self.left, lefts, right, self._right(count))
+            if schedule.alternate:
+                with block.when(holds(step + 1 - self.steps)):
+                    self._release(self._turn(1 - group))
             nvvm.wgmma_wait_group_sync_aligned(1)  # The step before is done, and this one runs on.
             with block.when(holds(step - 1)):
                 self._release(self._empty(count + schedule.stages - 1))
@@ -225,8 +233,6 @@ class _ProductWriter:
 
         zeros = [hopper.zeros(schedule.columns) for _ in range(schedule.fragments.bands)]
         bands = block.carry(self.steps, trip, zeros, self.most_steps)
-        if schedule.alternate:
-            self._release(self._turn(1 - group))
         nvvm.wgmma_wait_group_sync_aligned(0)
         if schedule.blocks:
             self._release(self._empty(first + self.steps - 1))

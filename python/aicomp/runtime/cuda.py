@@ -74,7 +74,7 @@ class Executable:
     def _aligned(
         self, entry: dict[str, Any], stream: int, values: Sequence[int]
     ) -> tuple[Sequence[int], list[int], list[Memory]]:
-        """The sizes and the addresses, with a copy in place of each input that begins at an odd place in its storage."""
+        """The sizes and the addresses, with a copy in place of each input that is not aligned."""
         sizes, addresses, copies = values[: self._program.size_count], list(values[self._program.size_count :]), []
         for number, address in enumerate(addresses):
             if address % ALIGNMENT and (span := evaluate(entry["spans"][number], sizes)):

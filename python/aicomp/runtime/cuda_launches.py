@@ -68,5 +68,5 @@ def bind(functions: dict[str, Any], record: dict[str, Any], sizes: Sequence[int]
         return int(sizes[parameter["size"]] if "size" in parameter else record["waits"])
 
     function = functions[record["function"]]
-    shape = (evaluate(function[name], sizes) for name in ("blocks", "threads", "shared_bytes"))
-    return Launch(record["function"], *shape, tuple(map(argument, function["parameters"])))  # type: ignore[call-arg]
+    blocks, threads, shared_bytes = (evaluate(function[name], sizes) for name in ("blocks", "threads", "shared_bytes"))
+    return Launch(record["function"], blocks, threads, shared_bytes, tuple(map(argument, function["parameters"])))
