@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import aicomp
+
 quick = settings(max_examples=12, derandomize=True, deadline=None, database=None)
 ranks = st.integers(1, 3)
 
@@ -46,8 +48,10 @@ def test_convolutions_of_images_of_any_size(matches):
         nn.ConvTranspose2d(3, 4, (4, 3), 2, 1),
         nn.Upsample(scale_factor=2),
         nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+        nn.AdaptiveAvgPool2d((3, 4)),
     )
-    matches(model, *[(torch.randn(1, 2, *size),) for size in [(7, 10), (12, 9), (17, 22)]])
+    fast = matches(model, *[(torch.randn(1, 2, *size),) for size in [(7, 10), (12, 9), (17, 22)]])
+    assert len(aicomp.explain(fast).compilations) == 2
 
 
 @quick

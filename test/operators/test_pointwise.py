@@ -113,6 +113,10 @@ def test_promotion(matches):
     matches(mixed, (*[values.to(dtype) for dtype in dtypes], torch.tensor(0.3, dtype=torch.float64)))
 
 
+def test_a_fill_value_takes_the_type_of_the_tensor(matches):
+    matches(lambda x, value: x.masked_fill(x < 0, value), (torch.tensor([-1, 2**60 + 1]), torch.tensor(2.5)))
+
+
 def test_true_is_one(matches):
     def counted(x):
         return (x < 0.3).float() * x, (x > 0).int() + 2, (x > 0).sum(), (x > 0).logical_xor(x), (x > 0) > (x > 1)

@@ -128,4 +128,5 @@ def test_binary_search(matches):
     def search(row, keys):
         return torch.searchsorted(row, keys), torch.bucketize(keys, row, right=True), torch.searchsorted(row, 2)
 
-    matches(search, (torch.tensor([-1, 0, 0, 2, 2, 2, 3.5]), awkward_rows(6)))
+    row = torch.tensor([-1, 0, 0, 2, 2, 2, 3.5])
+    matches(search, *[(row[:size], awkward_rows(6)) for size in (3, 5, 7)])

@@ -164,7 +164,7 @@ def choose(call: Call, condition: Array, x: Array, y: Array) -> Array:
 
 @converts("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(call: Call, x: Array, mask: Array, value: Operand) -> Array:
-    return where(mask, value, x)
+    return where(mask, number(value, x.dtype), x)
 
 
 @converts("logical_not")

@@ -74,9 +74,9 @@ def _adaptive_windows(call: Call, x: Array, rank: int) -> tuple[Array, Array]:
     """Each pooled axis becomes a pair, of windows and of their elements. The mask leaves out the repeats at an end."""
     mask = full(True, (), DType.bool)
     for done, axis in enumerate(range(x.rank - 1, x.rank - 1 - rank, -1)):
-        size, count = call.sizes.fix(x.shape[axis]), call.sizes.fix(call.shape[-1 - done])
+        size, count = x.shape[axis], call.sizes.fix(call.shape[-1 - done])
         require(size, "it pools an empty axis")
-        longest = max(ceil_divide((i + 1) * size, count) - i * size // count for i in range(count))
+        longest = ceil_divide(size + (count - 1) * bool(size % count), count)
         place = indices((count, longest), lambda i, k: i * size // count + k)  # noqa: B023
         end = indices((count, 1), lambda i, _: ceil_divide((i + 1) * size, count))  # noqa: B023
         x = x.take(axis, place.minimum(end - 1))

@@ -38,3 +38,8 @@ def trilinear(call: Call, *arguments: Any) -> Array:
     require(axes[:4] == [[1, 3], [0], [1, 2], [2, 3]] and weight.size, "it is not a bilinear layer")
     halfway = x @ weight.swap(0, 1).reshape((weight.shape[1], weight.count([0, 2])))
     return (halfway.reshape((*call.shape, y.shape[1])) * y.reshape((y.shape[0], 1, y.shape[1]))).reduce("add", [2])
+
+
+@converts("_int_mm")
+def multiply_bytes(call: Call, x: Array, y: Array) -> Array:
+    return x.to(call.dtype) @ y.to(call.dtype)
