@@ -1,0 +1,176 @@
+"""Reads and checks an ONNX file, and expands the functions in it, down to the operators that are defined here."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx.inliner
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+import onnx
+from aicomp.errors import CompileError, UnsupportedError
+from aicomp.onnx import control, elementwise, layers, reductions, shapes, windows  # noqa: F401 (they fill the table)
+from aicomp.onnx.registry import OPERATORS, Operator, dtype_of, require
+from onnx import AttributeProto, numpy_helper
+
+OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
+_MOST_EXPANSIONS = 8  # ONNX's functions call each other a few levels deep.
+
+
+@dataclass(frozen=True)
+class Node:
+    label: str
+    kind: str
+    operator: Operator
+    inputs: list[str]  # An optional one that is left out has no name.
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: torch.dtype | None  # None for a sequence.
+    shape: list[int | str] | None  # A name, which may be empty, stands for any size.
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Input]
+    outputs: list[str]
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Tensor] = field(default_factory=dict)
+
+    def walk(self) -> Iterator["Graph"]:
+        yield self
+        for node in self.nodes:
+            for value in node.attributes.values():
+                if isinstance(value, Graph):
+                    yield from value.walk()
+
+
+def read(path: str | os.PathLike[str]) -> Graph:
+    try:
+        # The weights stay outside the message for now, which cannot hold more than 2 GB.
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        onnx.checker.check_model(os.fspath(path))
+        opset = next((item.version for item in model.opset_import if item.domain in ("", "ai.onnx")), OLDEST_OPSET)
+        require(opset >= OLDEST_OPSET, f"{path} has opset {opset}: convert it to {OLDEST_OPSET} or later")
+        return _Reader(opset, os.path.dirname(os.path.abspath(path))).graph(_expanded(model).graph)
+    except (DecodeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        raise CompileError(f"{path} is not a valid ONNX model: {error}") from None
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
+
+
+def _is_defined(node: Any) -> bool:
+    return node.domain in ("", "ai.onnx") and (node.op_type in OPERATORS or node.op_type == "Constant")
+
+
+def _expanded(model: Any) -> Any:
+    for _ in range(_MOST_EXPANSIONS):
+        if not (wanted := {(node.domain, node.op_type) for node in _nodes(model.graph) if not _is_defined(node)}):
+            break
+        typed = onnx.shape_inference.infer_shapes(model)  # The body of some functions depends on their types.
+        try:
+            expanded = onnx.inliner.inline_selected_functions(typed, sorted(wanted), inline_schema_functions=True)
+        except RuntimeError:
+            break  # The node is then refused by name.
+        if list(_nodes(expanded.graph)) == list(_nodes(typed.graph)):
+            break
+        model = expanded
+    return model
+
+
+@dataclass
+class _Reader:
+    opset: int
+    folder: str
+
+    def graph(self, proto: Any) -> Graph:
+        require(not proto.sparse_initializer, "there are no kernels for sparse tensors")
+        given = {tensor.name for tensor in proto.initializer}
+        graph = Graph([], [output.name for output in proto.output])
+        for number, node in enumerate(proto.node):
+            label = f"{'.'.join(filter(None, [node.domain, node.op_type]))} (node {node.name or number!r})"
+            try:
+                self._add(graph, node, label)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"cannot compile {label}: {error}") from None
+        for value in (*proto.initializer, *proto.input):
+            try:
+                if isinstance(value, onnx.TensorProto):
+                    graph.constants[value.name] = self._tensor(value)
+                elif value.name not in given:
+                    graph.inputs.append(_input(value))
+            except UnsupportedError as error:
+                users = [node.label for node in graph.nodes if value.name in node.inputs]
+                raise UnsupportedError(
+                    f"cannot compile {' of '.join([repr(value.name), *users[:1]])}: {error}"
+                ) from None
+        return graph
+
+    def _add(self, graph: Graph, node: Any, label: str) -> None:
+        require(_is_defined(node), "there is no such operator in aicomp")
+        attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        if node.op_type == "Constant":
+            ((kind, value),) = attributes.items()
+            require("string" not in kind, "there are no kernels for strings")
+            dtype = torch.int64 if "int" in kind else torch.float32
+            graph.constants[node.output[0]] = value if isinstance(value, Tensor) else torch.tensor(value, dtype=dtype)
+            return
+        operator = OPERATORS[node.op_type]
+        for name in ("to", "dtype", "output_dtype", "output_datatype"):
+            if attributes.get(name):
+                attributes[name] = dtype_of(attributes[name])
+        told = {"opset": self.opset, "outputs": len(node.output), "first_dtype": None}
+        attributes |= {name: value for name, value in told.items() if name in operator.signature.parameters}
+        try:
+            operator.signature.bind(*node.input, **attributes)
+        except TypeError as error:
+            raise UnsupportedError(f"this form of it is not supported ({error})") from None
+        graph.nodes.append(Node(label, node.op_type, operator, list(node.input), list(node.output), attributes))
+
+    def _attribute(self, attribute: Any) -> Any:
+        require(attribute.type != AttributeProto.SPARSE_TENSOR, "there are no kernels for sparse tensors")
+        value = onnx.helper.get_attribute_value(attribute)
+        if attribute.type in (AttributeProto.TENSOR, AttributeProto.GRAPH):
+            return self._tensor(value) if attribute.type == AttributeProto.TENSOR else self.graph(value)
+        if attribute.type == AttributeProto.STRINGS:
+            return [item.decode() for item in value]
+        return value.decode() if attribute.type == AttributeProto.STRING else value
+
+    def _tensor(self, proto: Any) -> Tensor:
+        dtype_of(proto.data_type)
+        tensor = from_numpy(numpy_helper.to_array(proto, self.folder)).clone()
+        proto.ClearField("raw_data")
+        return tensor
+
+
+def from_numpy(array: Any) -> Tensor:
+    """In the same memory, unless PyTorch cannot use that."""
+    array = np.require(array, requirements=["C", "A", "W"])
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _input(value: Any) -> Input:
+    kind = value.type.WhichOneof("value")
+    require(kind in ("tensor_type", "sequence_type", None), "only tensors and sequences of them can be inputs")
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        return Input(value.name, None, None)
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in tensor.shape.dim
+    ]
+    return Input(value.name, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
