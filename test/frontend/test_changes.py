@@ -124,7 +124,7 @@ def make_model():
             super().__init__()
             self.layers = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
             self.settings, self.shifts, self.shift = types.SimpleNamespace(gain=2.0), [1], 1
-            self.activation, self.root = torch.Tensor.sin, np.sqrt(2)
+            self.activations, self.root = [torch.Tensor.sin], np.sqrt(2)
 
         @property
         def offset(self):
@@ -132,7 +132,7 @@ def make_model():
 
         def forward(self, x):
             x = helper(self.layers(x)) * self.settings.gain + self.offset
-            return self.finish(x**self.power) * (3 if self.training else 1) + self.activation(x) / self.root
+            return self.finish(x**self.power) * (3 if self.training else 1) + self.activations[0](x) / self.root
 
     return Model().eval()
 
@@ -144,7 +144,7 @@ def negate(layer, args, out):
 CODE_CHANGES = {
     "attribute": lambda model, patch: setattr(model, "shift", 5),
     "nested attribute": lambda model, patch: setattr(model.settings, "gain", -0.5),
-    "tensor method": lambda model, patch: setattr(model, "activation", torch.Tensor.cos),
+    "tensor method": lambda model, patch: setattr(model, "activations", [torch.Tensor.cos]),
     "NumPy number": lambda model, patch: setattr(model, "root", np.sqrt(5)),
     "list": lambda model, patch: model.shifts.append(4),
     "list item": lambda model, patch: model.shifts.__setitem__(0, 4),

@@ -43,6 +43,19 @@ def test_sizes_of_zero_and_one_and_a_branch_on_size(same):
     assert "args[0].size(0)" in aicomp.explain(fast).compilations[-1].reason
 
 
+@pytest.mark.parametrize("has_break", [False, True])
+def test_size_that_the_compiler_fixes_is_guarded(same, has_break):
+    def function(x, width):
+        if has_break:
+            torch._dynamo.graph_break()
+        return F.adaptive_max_pool1d(x, 3), F.avg_pool1d(x, width)  # Both need to know their windows.
+
+    fast = aicomp.compile(function)
+    for length, width in [(5, 2), (7, 3), (9, 3), (9, 4)]:
+        x = torch.randn(2, length)
+        same(fast(x, width), function(x, width))
+
+
 def test_integer_argument(same):
     fast, x = aicomp.compile(lambda x, n: (x * n, n + 1), fallback=False), torch.randn(3)
     for number in (2, 3, 4, 0, -7, 1, 100):

@@ -97,12 +97,21 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def _short(sources: Sequence[str]) -> str:
+    """As in "model.py:12,15"."""
+    lines: dict[str, list[str]] = {}
+    for source in sources:
+        file, _, line = source.rpartition(":")
+        lines.setdefault(file, []).append(line)
+    return " ".join(f"{Path(file).name}:{','.join(numbers)}" for file, numbers in lines.items())
+
+
 def _describe(kernel: Kernel) -> str:
     details = [
         f"{', '.join(kernel.operations)} -> {kernel.results}",
         "; ".join(filter(None, [kernel.schedule, f"{kernel.flops:,} flops", f"{kernel.bytes:,} bytes"])),
         kernel.boundary and f"ends because {kernel.boundary}",
-        kernel.sources and f"from {', '.join(kernel.sources)}",
+        kernel.sources and f"from {_short(kernel.sources)}",
     ]
     return f"{kernel.name}: " + "\n        ".join(detail for detail in details if isinstance(detail, str) and detail)
 

@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -109,7 +109,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
             _working(work),
             layers.as_in_eager(),
             utils.get_metrics_context(),
-            torch_function_mode_stack_state_mgr,
+            _function_modes_set_aside(),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
         ):
             result = convert_frame.compile_frame(code, scope, frame, vars(builtins), closure, backend, True, set())
@@ -119,6 +119,12 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
         random.setstate(random_state)
     output, history = result.tracer_output.output_graph, dict(sizes.automatic_dynamic)
     return Captured(**found, bytecode=result.bytecode, scope=scope, output=output, history=history)
+
+
+def _function_modes_set_aside() -> AbstractContextManager[Any]:
+    """Dynamo traces them instead. In PyTorch 2.11 it sets them aside itself, and doing so twice would lose them."""
+    names = cast(Any, convert_frame.preserve_global_state(call)).__code__.co_names
+    return nullcontext() if "torch_function_mode_stack_state_mgr" in names else torch_function_mode_stack_state_mgr
 
 
 def _new_call() -> types.FunctionType:

@@ -51,6 +51,7 @@ class Translator:
         self._captured, self.steps = captured, Steps(captured.scope, frame)
         self._step, self._values = self.steps.add, self.steps.values
         self._facts: dict[Fact, None] = {}
+        self._tensors: dict[int, tuple[Any, Any]] = {}  # The sizes and strides that each was traced with.
         self._classes: set[type] = set()
         self._functions: set[int] = set()
         self._traced = {id(code): code for code in captured.output.traced_code}
@@ -75,11 +76,11 @@ class Translator:
             self._expect(self._step("attribute", attention, "_is_fastpath_enabled"))
         if "get_num_threads" in names:
             self.add_setting(torch.get_num_threads)
-        for fact in [fact for fact in self._facts if fact.kind == "tensor"]:
+        for step in self._tensors:
             if "storage_offset" in names:
-                self._expect(self._step("offset", fact.step))
+                self._expect(self._step("offset", step))
             if "requires_grad" in names:
-                self._expect(self._step("attribute", fact.step, "requires_grad"))
+                self._expect(self._step("attribute", step, "requires_grad"))
 
     def add_setting(self, function: Callable[[], object]) -> None:
         """The code depends on what this function gives."""
@@ -93,7 +94,10 @@ class Translator:
         return modes == {False}
 
     def finish(self) -> Guards:
+        """Comes after compiling, which may fix a symbolic size or put conditions on it."""
         conditions = self._conditions()
+        for step, (sizes, strides) in self._tensors.items():
+            self._facts[Fact(step, "tensor", (_freedom(sizes), _freedom(strides)))] = None
         for step in self.steps.identities:
             self._expect(step, "identity")
         constants = Describer()
@@ -163,7 +167,7 @@ class Translator:
         if not private.is_plain(tensor):
             raise UnguardableError(f"it takes a {type(tensor).__name__} that is not dense, plain memory")
         sizes, strides = (layout["size"], layout["stride"]) if layout else (tensor.shape, tensor.stride())
-        self._facts[Fact(step, "tensor", (_freedom(sizes), _freedom(strides)))] = None
+        self._tensors[step] = sizes, strides
 
     def _expect_function(self, step: int) -> None:
         self._expect(self._step("attribute", step, "__code__"))

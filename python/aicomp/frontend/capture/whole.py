@@ -62,7 +62,7 @@ def _compile(
         if any(part.device.type != "cpu" for part in plan.parts):
             translator.add_setting(devices.precision_settings)
 
-    guards, history = translator.finish(), pickle.dumps(captured.history)  # Now all conditions on sizes are known.
+    guards, history = translator.finish(), pickle.dumps(captured.history)
     recipe = Recipe(guards, captured.bytecode, captured.graph_name, scope, weights, plan, inputs, history, deferred)
     return recipe, is_portable and translator.is_portable
 
