@@ -52,14 +52,24 @@ STAGES: dict[str, list[Pass]] = {
             hoist_elementwise,
             simplify,
         ),
-        *(graph_cse, graph_dce, fold_output_views, hoist_shortcuts, graph_to_linalg, fuse_elementwise, narrow_intermediates),
+        *(
+            graph_cse,
+            graph_dce,
+            fold_output_views,
+            hoist_shortcuts,
+            graph_to_linalg,
+            fuse_elementwise,
+            narrow_intermediates,
+        ),
         *(lay_out_tensors, group_kernels),
     ],
     "linalg": [outline_kernels, split_prepare, choose_schedules, overlap_launches, plan_memory],
     "gpu": [generate_kernels],
     # convert-gpu-to-nvvm also lowers arith, cf and vector, and makes math ops calls to libdevice, which MLIR embeds.
     "llvm": [
-        upstream("gpu.module(convert-scf-to-cf,convert-nvvm-to-llvm,convert-gpu-to-nvvm,reconcile-unrealized-casts)")
+        upstream(
+            "gpu.module(convert-scf-to-cf,convert-nvvm-to-llvm,convert-gpu-to-nvvm,convert-math-to-llvm,reconcile-unrealized-casts)"
+        )
     ],
 }
 _PTX_VERSIONS = {100: 86, 120: 87}  # The first that knows the chip. 8.0 has all that the kernels use.

@@ -184,7 +184,7 @@ def as_image(kernel: Kernel, part: Contraction) -> Image | None:
     if _conjuncts(condition) != _conjuncts(bounds):
         return None
     strides = [buffer.offset.stride(Variable("d", axis, size)) for axis, size in enumerate(shape)]
-    known = tuple(stride or expr(ACCESS_BYTES) for stride in strides)  # An axis of one element may have any.
+    known = tuple(stride or buffer.tensor.size for stride in strides)  # An axis of one element may have any.
     if (
         strides[1] != 1
         or None in strides

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+from aicomp.dtypes import DType
 from aicomp.runtime.cuda_launches import Launch, TensorMap
 
 try:
@@ -149,25 +150,37 @@ class _Arguments:
         self.address = ctypes.addressof(self._pointers)
 
 
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 @lru_cache(4096)
 def _encode(tensor: TensorMap) -> Any:
-    data_type = driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor.dtype]}"]
-    sizes, strides = ([*map(driver.cuuint64_t, values)] for values in (tensor.sizes, tensor.strides))
-    memory = (data_type, len(sizes), tensor.address, sizes, strides)
-    options = (
-        [*map(driver.cuuint32_t, tensor.steps or [1] * len(sizes))],
+    """This calls the driver itself, since cuda-bindings does not align its `CUtensorMap` as the driver asks."""
+
+    def array(type: Any, values: Sequence[int]) -> Any:
+        return (type * len(values))(*values)
+
+    room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    words = (ctypes.c_uint64 * (_TENSOR_MAP_BYTES // 8)).from_buffer(room, -ctypes.addressof(room) % _TENSOR_MAP_BYTES)
+    data_type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[tensor.dtype]}")
+    rank, lists = len(tensor.sizes), [array(ctypes.c_uint64, values) for values in (tensor.sizes, tensor.strides)]
+    memory = (words, int(data_type), rank, ctypes.c_void_p(tensor.address), *lists)
+    modes = (
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+    options = (array(ctypes.c_uint32, tensor.steps or [1] * rank), *map(int, modes))
     if tensor.steps:
-        encoded = check(driver.cuTensorMapEncodeIm2col(*memory, [*tensor.low], [*tensor.high], *tensor.box, *options))
+        corners = [array(ctypes.c_int, corner) for corner in (tensor.low, tensor.high)]
+        status = _library().cuTensorMapEncodeIm2col(*memory, *corners, *tensor.box, *options)
     else:
-        encoded = check(driver.cuTensorMapEncodeTiled(*memory, [*map(driver.cuuint32_t, tensor.box)], *options))
-    words = (ctypes.c_uint64 * (_TENSOR_MAP_BYTES // 8))()
-    ctypes.memmove(words, encoded.getPtr(), _TENSOR_MAP_BYTES)
+        status = _library().cuTensorMapEncodeTiled(*memory, array(ctypes.c_uint32, tensor.box), *options)
+    check((driver.CUresult(status),))
     span = sum((size - 1) * stride for size, stride in zip(tensor.sizes[1:], tensor.strides, strict=True))
-    if span + 2 * tensor.sizes[0] < 128 << 10 and check(driver.cuDriverGetVersion()) <= 13010:
+    if span + tensor.sizes[0] * DType[tensor.dtype].bytes < 128 << 10 and check(driver.cuDriverGetVersion()) <= 13010:
         words[1] &= ~(1 << 21)  # These drivers set a bit that is right only for tensors of 128 KiB and more.
     return words
