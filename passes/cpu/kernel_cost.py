@@ -24,6 +24,7 @@ WHOLE = 0  # In a task's tile, an axis that is not cut.
 
 # Bytes per cycle and core.
 L2_RATE, L3_RATE, MEMORY_RATE = 96.0, 14.0, 8.0
+SHARING_RATE = 2.0  # Between cores, which may be on different dies.
 L3_BYTES = 6 << 20  # A tensor beyond this is taken to come from memory.
 USABLE_L2 = 0.6  # The share of the cache that can be held while the rest streams through.
 # Cycles.
@@ -111,7 +112,7 @@ class _Estimate:
             for stage in zip(needed, shapes, strict=True)
         ]
         tasks = math.prod(np.ceil(self.measure(n) / span.size) for span, n in zip(needed[-1], shapes[-1], strict=True))
-        self.rounds = np.ceil(tasks / self.target.threads)
+        self.tasks, self.rounds = tasks, np.ceil(tasks / self.target.threads)
         written = [
             math.prod(span.size for span in part) * stage.vectorised.nest.type.dtype.bytes
             for stage, part in zip(stages, needed, strict=True)
@@ -142,13 +143,14 @@ class _Estimate:
         self.arithmetic += least
         arithmetic = by_tile.min(axis=1)[:, None]
 
-        footprints, local, traffic, streamed = [], 0 if scratch is None else scratch, 0, 0
+        footprints, local = [], 0 if scratch is None else scratch
+        traffic = streamed = shared = 0
         for operand, (tensor, source) in enumerate(zip(nest.operands, stage.sources, strict=True)):
             if source >= 0:
                 footprints.append(written[source])
                 local = local + written[source]
                 continue
-            read = self._read(stage, [load for load in nest.loads if load.data.operand == operand], loops)
+            read = spans.operand_spans(nest, operand, loops, self.measure)
             size = math.prod(span.size for span in read) * tensor.dtype.bytes
             footprints.append(size := np.minimum(size, math.prod(span.size for span in loops) * tensor.dtype.bytes))
             if (total := self.measure(tensor.size) * tensor.dtype.bytes) < cache / 3:
@@ -157,6 +159,8 @@ class _Estimate:
                 streamed = streamed + size
             else:
                 traffic = traffic + self._moving(size, tensor.size * tensor.dtype.bytes, read)
+                # Past its own share, a thread reads what other cores have just written.
+                shared = shared + np.maximum(np.minimum(size, total / self.rounds) - total / self.tasks, 0)
         self.footprints.append(footprints)
         traffic = traffic + local / L2_RATE + local * np.clip(local / cache - 1, 0, 3) / L3_RATE
         if nest.factors:
@@ -164,11 +168,5 @@ class _Estimate:
             resident = np.minimum(*[footprints[nest.operand_of(factor)] for factor in nest.factors])
             traffic = traffic / 2  # Much of it hides behind the arithmetic.
             arithmetic = arithmetic * (1 + 0.2 * np.clip(resident / cache - 1, 0, 1))
+        traffic = traffic + shared / SHARING_RATE
         return STAGE + np.maximum(arithmetic, streamed / MEMORY_RATE) + streamed / (4 * L3_RATE) + traffic
-
-    def _read(self, stage: Stage, loads: list[Scalar], loops: list[Span]) -> list[Span]:
-        nest = stage.vectorised.nest
-        read, *others = [spans.read_spans(nest, load, loops, self.measure) for load in loads]
-        for other in others:
-            read = spans.union(read, other, nest.operands[loads[0].data.operand].shape, self.measure)
-        return read

@@ -28,6 +28,9 @@ GATHER = 2.0  # Cycles for each lane of a load that is not contiguous.
 LATENCY = 4.0  # Cycles until an accumulator can be added to again.
 LANE_SUM = 6.0  # Cycles to combine the lanes of a vector.
 TILE_OVERHEAD = 10.0  # Cycles to set a reduction's loops up and drain them.
+LOAD_PRESSURE = 0.15  # Loads never hide entirely behind the arithmetic.
+PANEL_SPILL = 0.08  # The loss for each third of the L2 cache by which a panel is too large.
+DOT_FORM = 1.4  # With lanes along the reduction, both factors stream from the L2 cache.
 MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
 ALIASED_ROWS = 8  # Rows a multiple of 4 KiB apart fall into one set of the L1 cache, which has at least 8 ways.
 LIGHT_ACCUMULATORS = 8  # Enough to hide the latency, where there is no reuse to be had from more.
@@ -94,12 +97,13 @@ class Vectorised:
         if nest.reduction:
             loads = loading(nest.term_loads)
             arithmetic = (work(nest.reduction.term) + SIMPLE * (not nest.factors)) * self.width * points(shares)
-            step = np.maximum(np.maximum(arithmetic, loads), LATENCY) + 0.15 * loads + 0.25
+            step = np.maximum(np.maximum(arithmetic, loads), LATENCY) + LOAD_PRESSURE * loads + 0.25
             if nest.factors and 0 <= self.lanes < rank:
                 # A panel of vectors streams from the L2 cache, which must hold it and the next one.
-                vectors = points([self.lanes]) * self.width
-                panel = vectors * self.target.vector_bytes * math.prod(counts[rank:])
-                step = (step + 0.1 * vectors) * (1 + 0.15 * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
+                panel = points([self.lanes]) * self.width * self.target.vector_bytes * math.prod(counts[rank:])
+                step = step * (1 + PANEL_SPILL * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
+            elif nest.factors:
+                step = step * DOT_FORM
             per_tile = per_tile + TILE_OVERHEAD + step * math.prod(counts[rank:])
         return np.asarray(per_tile * math.prod(counts[:rank]))
 

@@ -7,6 +7,7 @@ and the code generator for the one that won.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +57,15 @@ def loop_spans(nest: Nest, result: Sequence[Span], measure: Measure = at_most) -
     return [*result, *[whole(extent, measure) for extent in nest.extents[len(result) :]]]
 
 
-def read_spans(nest: Nest, load: Scalar, loops: Sequence[Span], measure: Measure = at_most) -> list[Span]:
+def _read_spans(nest: Nest, load: Scalar, loops: Sequence[Span], measure: Measure = at_most) -> list[Span]:
     axes = zip(load.data.index, nest.operands[load.data.operand].shape, strict=True)
     return [clip(_span_of(position, loops, measure), extent, measure) for position, extent in axes]
+
+
+def operand_spans(nest: Nest, operand: int, loops: Sequence[Span], measure: Measure = at_most) -> list[Span]:
+    """What all the loads of one operand read."""
+    reads = [_read_spans(nest, load, loops, measure) for load in nest.loads if load.data.operand == operand]
+    return reduce(lambda first, second: _union(first, second, nest.operands[operand].shape, measure), reads)
 
 
 def stage_spans(stages: Sequence[Stage], task: Sequence[Span]) -> list[list[Span]]:
@@ -71,14 +78,14 @@ def stage_spans(stages: Sequence[Stage], task: Sequence[Span]) -> list[list[Span
                 blocks = _blocks(spans[number][axis], expr(unit), unit)
                 spans[number][axis] = clip(Span(*(part * unit for part in blocks)), nest.extents[axis])
         loops = loop_spans(nest, spans[number])
-        for load in nest.loads:
-            if (source := sources[load.data.operand]) >= 0:
-                read, shape = read_spans(nest, load, loops), nest.operands[load.data.operand].shape
-                spans[source] = union(spans[source], read, shape) if source in spans else read
+        for operand, source in enumerate(sources):
+            if source >= 0:
+                read, shape = operand_spans(nest, operand, loops), nest.operands[operand].shape
+                spans[source] = _union(spans[source], read, shape) if source in spans else read
     return [spans[number] for number in range(len(stages))]
 
 
-def union(first: Sequence[Span], second: Sequence[Span], shape: Shape, measure: Measure = at_most) -> list[Span]:
+def _union(first: Sequence[Span], second: Sequence[Span], shape: Shape, measure: Measure = at_most) -> list[Span]:
     def join(a: Span, b: Span, extent: Expr) -> Span:
         if not (distance := b.start - a.start).is_constant:
             return whole(extent, measure)
