@@ -2,6 +2,7 @@
     func.func private @kernel_0(...)      gains      {aicomp.schedule = [{kind = "rows", team = 32, width = 8, ...}]}
 
 A schedule names a generator and gives its tile sizes, with an entry for each launch. One that is there already stays.
+`aicomp.steady` lists the buffers that no kernel writes, which may be read while the kernel before still runs.
 """
 
 from dataclasses import asdict
@@ -23,7 +24,7 @@ from aicomp.passes.gpu.kernels.thread import ACCESS_BYTES, WARP, is_multiple
 from aicomp.passes.gpu.kernels.warp_product import WarpSchedule
 from aicomp.passes.gpu.kernels.warpgroup_product import WarpgroupSchedule
 from aicomp.passes.gpu.product_cost import choose_product
-from aicomp.passes.lower.calls import arguments, calls_in, entry_points, kernel_functions
+from aicomp.passes.lower.calls import calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.work import work
 from aicomp.passes.registry import cuda_target_of, define_pass
 from aicomp.symbolic import Expr, ceil_divide, expr, product, round_up
@@ -138,8 +139,7 @@ def _choose_attention(kernel: Kernel, target: CudaTarget) -> AttentionSchedule:
     return AttentionSchedule(warps, min(most_keys, 64), 2)
 
 
-def choose(kernel: Kernel, target: CudaTarget, steady: frozenset[int]) -> list[Schedule]:
-    """`steady` are the buffers that no kernel of the program writes."""
+def choose(kernel: Kernel, target: CudaTarget) -> list[Schedule]:
     if kernel.special and kernel.special.op.name == "attention":
         return [_choose_attention(kernel, target)]
     if kernel.special:
@@ -147,7 +147,7 @@ def choose(kernel: Kernel, target: CudaTarget, steady: frozenset[int]) -> list[S
     if not any(step.nest.type.size for step in kernel.steps):
         return []
     if parts := as_contractions(kernel):
-        return [choose_product(kernel, parts, target, steady)]
+        return [choose_product(kernel, parts, target)]
     if (len(kernel.steps) > 1 or runs_along_rows(kernel, kernel.steps[0])) and (rows := as_rows(kernel.steps)):
         return [_choose_rows(kernel, rows, target)]
     return [_choose_map(kernel, target)]
@@ -159,13 +159,15 @@ def choose_schedules(module: ir.Operation) -> None:
     target, names = cuda_target_of(module), {kind: name for name, kind in KINDS.items()}
     steady: dict[str, frozenset[int]] = {}
     for function in entry_points(module):
-        unwritten = set(arguments(function, "input", "weight", "prepared"))
-        for call in calls_in(function):
-            own = frozenset(number for number, buffer in enumerate(call.inputs) if buffer in unwritten)
+        calls = calls_in(function)
+        written = {buffer for call in calls for buffer in call.outputs}
+        for call in calls:
+            own = frozenset(number for number, buffer in enumerate(call.inputs) if buffer not in written)
             steady[call.callee] = steady.get(call.callee, own) & own
     for name, function in kernel_functions(module).items():
+        set_attributes(function.operation, steady=sorted(steady.get(name, ())))
         if get_attribute(function.operation, "schedule") is None:
-            chosen = choose(read_kernel(function), target, steady.get(name, frozenset()))
+            chosen = choose(read_kernel(function), target)
             set_attributes(
                 function.operation, schedule=[{"kind": names[type(each)], **asdict(each)} for each in chosen]
             )

@@ -39,7 +39,7 @@ def _generate(name: str, kernel: Kernel, schedule: Schedule, target: CudaTarget)
     function = llvm.LLVMFuncOp(name, ir.TypeAttr.get(ir.Type.parse("!llvm.func<void ()>")))
     entry = function.body.blocks.append()
     with ir.InsertionPoint(entry):
-        block = Block(entry, kernel.buffers, _needs_wide_indices(kernel), starts_early=target.capability >= 90)
+        block = Block(entry, kernel, _needs_wide_indices(kernel), starts_early=target.capability >= 90)
         schedule.emit(block, kernel)
         block.finish()
         llvm.return_()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlir import ir
 from mlir.dialects import func
@@ -13,7 +13,7 @@ from aicomp.dialects.function import input_ports, operations, output_ports, size
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
-from aicomp.dialects.types import Buffer, Tensor, loops
+from aicomp.dialects.types import Buffer, Tensor, get_attribute, loops
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.symbolic import ZERO, Expr, Shape, Size, Variable, expr, product, unflatten
 
@@ -45,6 +45,7 @@ class Kernel:
     buffers: dict[int, Buffer] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     special: Special | None = None
+    steady: frozenset[int] = frozenset()  # The buffers that no kernel of the program writes.
     numbers: dict[ir.Value, int] = field(default_factory=dict)
 
     @property
@@ -62,7 +63,13 @@ class Kernel:
                 return None
             return scalar.load(numbers[node.data.operand], node.dtype, node.data.index, *node.args)
 
-        return Step(generic.nest.transform(renumber), self.number(generic.result))
+        nest = generic.nest.transform(renumber)
+        if (
+            reduction := nest.reduction
+        ):  # Arithmetic on integers has no sign, but the total's type tells the combiner's.
+            dtype = next((node.dtype for node in scalar.walk(nest.body) if node.op == "total"), reduction.term.dtype)
+            nest = replace(nest, reduction=replace(reduction, term=reduction.term.to(dtype)))
+        return Step(nest, self.number(generic.result))
 
     def measure(self, size: Size) -> int:
         """A size, in the call that is being compiled."""
@@ -124,6 +131,7 @@ def read_kernel(function: func.FuncOp) -> Kernel:
     kernel, body = Kernel(size_hints(function.operation.parent)), KernelBody(function)
     for tensor in sorted(body.arguments, key=lambda tensor: body.arguments[tensor].arg_number):
         kernel.buffers[kernel.number(tensor)] = body.buffer(tensor)
+    kernel.steady = frozenset(get_attribute(function.operation, "steady", ()))
     kernel.steps = [kernel.step(generic) for generic in body.generics]
     for op in map(graph.Op, filter(graph.is_graph_op, operations(function.entry_block))):
         kernel.special = Special(op, tuple(map(kernel.number, op.operands)), kernel.number(op.result))

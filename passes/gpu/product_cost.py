@@ -41,9 +41,9 @@ LOAD_BYTES = 50  # From the L2 cache to a multiprocessor, in a cycle.
 
 
 def choose_product(
-    kernel: Kernel, parts: Sequence[Contraction], target: CudaTarget, steady: frozenset[int]
+    kernel: Kernel, parts: Sequence[Contraction], target: CudaTarget
 ) -> WarpgroupSchedule | WarpSchedule:
-    candidates = warpgroup_candidates(kernel, parts, target, steady)
+    candidates = warpgroup_candidates(kernel, parts, target)
     return min(candidates, key=lambda each: _cycles(kernel, parts, each, target), default=None) or _on_warps(
         kernel, parts, target
     )
@@ -55,7 +55,7 @@ def _uses_tensor_cores(part: Contraction, target: CudaTarget) -> bool:
 
 
 def warpgroup_candidates(
-    kernel: Kernel, parts: Sequence[Contraction], target: CudaTarget, steady: frozenset[int]
+    kernel: Kernel, parts: Sequence[Contraction], target: CudaTarget
 ) -> Iterator[WarpgroupSchedule]:
     operands = [found for part in parts if (found := as_operands(kernel, part))]
     # A failed check calls a function, and ptxas does not overlap `wgmma` in a kernel that has calls.
@@ -63,14 +63,14 @@ def warpgroup_candidates(
     if target.chip != "sm_90a" or len(operands) < len(parts) or can_fail or not _uses_tensor_cores(parts[0], target):
         return
     left, rights = operands[0][0], [right for _, right in operands]
-    steps, early = kernel.measure(left.steps), all(right.slot in steady for right in rights)
+    steps = kernel.measure(left.steps)
     for rows, columns, groups, alternate in _WARPGROUP_TILES:
         if columns % left.row and any(right.is_transposed for right in rights):
             continue
         run = next(
             r for r in (8, 4, 2) if r == 2 or (columns % (QUAD * r) == 0 and all(m.can_shuffle(r) for m in rights))
         )
-        base = WarpgroupSchedule(rows, columns, 0, groups, alternate, run=run, early=early)
+        base = WarpgroupSchedule(rows, columns, 0, groups, alternate, run=run)
         tiles = kernel.measure(TileWalk(kernel, parts, rows, columns).count)
         options = [replace(base, blocks=target.threads)] if tiles > target.threads else []
         if tiles > target.threads and base.fragments.count <= 32:

@@ -28,6 +28,7 @@ def test_quick_math_is_right_to_the_last_bit_or_so(matches):
 def test_integers_and_bools(matches):
     x, y = torch.randint(-50, 50, (5, 24)), torch.randint(1, 9, (24,), dtype=torch.uint8)
     matches(lambda x, y: (x // y, x % 7 > 2, (x > 0).any(1), x.amax(1), (y + 200).max(), x.argmin(1)), (x, y))
+    matches(lambda x: x.cummax(0).values, (torch.randint(256, (40,), dtype=torch.uint8),))
 
 
 def test_views_pads_and_concatenation(matches):

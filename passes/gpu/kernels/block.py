@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from mlir import ir
@@ -10,8 +9,9 @@ from mlir.dialects import llvm, nvvm
 
 from aicomp.dialects import elementwise
 from aicomp.dialects.scalar import Scalar
-from aicomp.dialects.types import Buffer, element_type
+from aicomp.dialects.types import element_type
 from aicomp.dtypes import DType
+from aicomp.passes.gpu.kernel import Kernel
 from aicomp.passes.gpu.kernels.thread import ACCESS_BYTES, SHARED, WARP, Thread, integer, is_zero, pointer_type
 from aicomp.symbolic import ZERO, Expr, Size, expr
 
@@ -25,9 +25,9 @@ class Block(Thread):
     Until `await_inputs`, it may then read only what no kernel of the program writes, and write nothing.
     """
 
-    def __init__(self, entry: ir.Block, buffers: Mapping[int, Buffer], is_wide: bool, starts_early: bool) -> None:
-        super().__init__(entry, buffers, is_wide)
-        self.starts_early = starts_early
+    def __init__(self, entry: ir.Block, kernel: Kernel, is_wide: bool, starts_early: bool) -> None:
+        super().__init__(entry, kernel.buffers, is_wide)
+        self.starts_early, self.steady = starts_early, kernel.steady
         self.blocks, self.threads, self.cluster, self.shared_bytes = ZERO, 0, 1, 0
         self.residents = 0  # How many blocks must fit on a multiprocessor, if the generator cares.
         self.number = self.id = ZERO  # Of the block in the grid, and of the thread in the block.
@@ -44,9 +44,14 @@ class Block(Thread):
         shape = {"blocks": self.blocks, "threads": self.threads, "shared_bytes": self.shared_bytes}
         return {**shape, "parameters": tuple(self.parameters)}
 
-    def await_inputs(self) -> None:
-        """Wait for the kernels before this one, unless the launch says that it needs none, and let the next start."""
+    def await_inputs(self, *needed: Scalar) -> None:
+        """Wait for the kernels before this one, unless the launch says that it needs none, and let the next start.
+
+        The steady tensors in what is `needed` next, such as weights, are loaded before the wait.
+        """
         if self.starts_early:
+            for node in needed:
+                self.fetch(node, slots=self.steady)
             waits = self.hold(self.parameter(element_type(DType.int32), waits=True), DType.int32)
             with self.when(waits.differs(0)):
                 nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)

@@ -34,13 +34,16 @@ class MapSchedule:
             item = (block.number * in_order + turn) * side + block.id % side
             mask = inside((item, items)) & is_zero(block.id // side)
             points += [(index, mask) for index in self._indices(kernel, step, block.clamp(item, items))]
-        block.await_inputs()
         bodies = [step.at(nest.body, index) for index, _ in points]
-        if nest.reduction:
-            for body in bodies:
-                block.fetch(body)
-            totals = self._reduce(block, step, [index for index, _ in points])
-            bodies = [with_total(body, total) for body, total in zip(bodies, totals, strict=True)]
+        if nest.reduction and self.slices == 1 and is_unrolled(product(nest.reduction.shape)):
+            bodies = [with_total(body, _unrolled(step, at)) for body, (at, _) in zip(bodies, points, strict=True)]
+            block.await_inputs(*bodies)
+        elif nest.reduction:
+            block.await_inputs(*bodies)
+            block.fetch(bodies[0])
+            bodies = [with_total(bodies[0], self._reduce(block, step, points[0][0]))]
+        else:
+            block.await_inputs(*bodies)
         for body in bodies:  # A store would hold up the loads after it.
             block.value(body)
         for (index, mask), body in zip(points, bodies, strict=True):
@@ -63,18 +66,12 @@ class MapSchedule:
             return [tuple(index)]
         return [(*index[:axis], index[axis] * self.repeats + turn, *index[axis + 1 :]) for turn in range(self.repeats)]
 
-    def _reduce(self, block: Block, step: Step, indices: list[Shape]) -> list[Scalar]:
+    def _reduce(self, block: Block, step: Step, index: Shape) -> Scalar:
         reduction = step.nest.reduction
         assert reduction
         length, combiner = product(reduction.shape), reduction.combiner
         neutral = elementwise.identity(combiner, reduction.term.dtype)
-        if self.slices == 1 and is_unrolled(length):
-            totals = [neutral] * len(indices)
-            for inner in combinations(*[map(expr, range(int(size))) for size in reduction.shape]):
-                terms = [step.at(reduction.term, (*index, *inner)) for index in indices]
-                totals = [accumulate(combiner, *pair) for pair in zip(totals, terms, strict=True)]
-            return totals
-        (index,), side = indices, self.threads // self.slices
+        side = self.threads // self.slices
 
         def trip(counter: Expr, total: Scalar) -> list[Scalar]:
             for turn in range(LOADS_IN_FLIGHT):
@@ -86,15 +83,22 @@ class MapSchedule:
         start = block.join([neutral] * self.width)
         (total,) = block.loop(ceil_divide(length, self.slices * LOADS_IN_FLIGHT), trip, [start])
         if self.slices == 1:
-            return [total]
+            return total
         size = self.width * total.dtype.bytes
         partials = block.allocate(self.threads * size)
         block.write(block.shared(partials + block.id * size), total, self.width)
         block.barrier()
         places = [partials + (number * side + block.id % side) * size for number in range(self.slices)]
-        return [
-            elementwise.combine(combiner, *[block.read(block.shared(at), total.dtype, self.width) for at in places])
-        ]
+        return elementwise.combine(combiner, *[block.read(block.shared(at), total.dtype, self.width) for at in places])
+
+
+def _unrolled(step: Step, index: Shape) -> Scalar:
+    reduction = step.nest.reduction
+    assert reduction
+    total = elementwise.identity(reduction.combiner, reduction.term.dtype)
+    for inner in combinations(*[map(expr, range(int(size))) for size in reduction.shape]):
+        total = accumulate(reduction.combiner, total, step.at(reduction.term, (*index, *inner)))
+    return total
 
 
 def is_unrolled(length: Expr) -> bool:

@@ -156,13 +156,14 @@ class _RowWriter:
 
     def write(self) -> None:
         block, stages = self.block, self.rows.stages
-        block.await_inputs()
-        for column, _ in self.resident or ():  # No load should have to wait for a reduction.
-            for stage in stages:
-                block.fetch(self._at(stage.body if stage.term is None else stage.term, column))
+        roots = [stage.body if stage.term is None else stage.term for stage in stages]
+        needed = [self._at(root, column) for column, _ in self.resident or () for root in roots]
+        needed += [self._at(stage.body) for stage in stages if stage.term is not None]
+        block.await_inputs(*needed)
+        for node in needed:  # No load should have to wait for a reduction.
+            block.fetch(node)
         for stage in stages:
             if stage.term is not None and (reduction := stage.step.nest.reduction):
-                block.fetch(self._at(stage.body))
                 self.totals[_total(stage.step)] = self._reduce(stage.term, reduction.combiner)
             if not stage.is_full:
                 block.value(self._at(stage.body))

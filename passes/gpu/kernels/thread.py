@@ -8,7 +8,7 @@ A scalar that depends on a `lane` variable is a vector with an element for each 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -264,13 +264,17 @@ class Thread:
             with self.when(allowed):
                 _store(pointer, _element(value, number), node.dtype, 1)
 
-    def fetch(self, node: Scalar, mask: Scalar = TRUE) -> None:
-        """Start the loads that the node needs now, so that they are under way while other things happen."""
+    def fetch(self, node: Scalar, mask: Scalar = TRUE, slots: Container[int] | None = None) -> None:
+        """Start the node's loads (of these buffers) now, so that they are under way while other things happen."""
+
+        def is_ready(part: Scalar) -> bool:
+            return part.op != "total" and (part.op != "load" or slots is None or part.data.operand in slots)
+
         seen, stack = set(), [node]
         while stack:
             if (part := stack.pop()) not in seen:
                 seen.add(part)
-                if part.op in ("load", "guard") and all(inner.op != "total" for inner in scalar.walk(part)):
+                if part.op in ("load", "guard") and all(map(is_ready, scalar.walk(part))):
                     self.value(part, mask)
                 elif part.op != "guard":
                     stack += part.args

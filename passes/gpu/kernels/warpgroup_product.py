@@ -39,7 +39,6 @@ class WarpgroupSchedule:
     splits: int = 1  # The blocks of a cluster, which share the depth of one tile.
     residents: int = 1  # Blocks that must fit on a multiprocessor.
     run: int = 2
-    early: bool = False  # No kernel writes the right factor, so it is fetched while the one before still runs.
 
     @property
     def fragments(self) -> Fragments:
@@ -146,7 +145,8 @@ class _ProductWriter:
         }
         hopper.prefetch(left_map)
         least_steps = left.steps.constant // schedule.splits if left.steps.is_constant else 1
-        early = min(schedule.stages, least_steps) if schedule.early else 0
+        is_steady = all(right.slot in block.steady for _, right in self.operands.values())
+        early = min(schedule.stages, least_steps) if is_steady else 0  # Steps whose weights come before the wait.
 
         def copy_right(part: Contraction, corner: Corner, step: Expr, count: Expr) -> None:
             hopper.expect_bytes(self._full(count), self.left_bytes + self.right_bytes)

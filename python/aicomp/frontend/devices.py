@@ -44,11 +44,13 @@ def _gpu(device: torch.device) -> Device:
         owner = torch.UntypedStorage(size, device=device)
         return Memory(owner.data_ptr(), size, owner)
 
-    stream_of = vars(torch._C)["_cuda_getCurrentRawStream"]  # The public way takes several microseconds.
+    # The public ways to these two take several microseconds. The quick allocation knows only the current device.
+    stream_of = vars(torch._C)["_cuda_getCurrentRawStream"]
+    quickest = vars(torch._C._dynamo.guards)["_empty_strided_cuda"] if torch.cuda.device_count() == 1 else allocate
     properties = torch.cuda.get_device_properties(device)
     chip = chip_for(properties.name, properties.major, properties.minor)
     load = partial(Executable, device=device.index, allocate=memory)
-    return Device(f"cuda:{chip}", load, partial(stream_of, device.index), allocate)
+    return Device(f"cuda:{chip}", load, partial(stream_of, device.index), quickest)
 
 
 def chip_for(name: str, major: int, minor: int) -> str:

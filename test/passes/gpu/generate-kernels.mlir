@@ -5,10 +5,10 @@
 
 // UNSCHEDULED: needs an `aicomp.schedule`
 
-// A size that the blocks divide needs no test, and nothing is read before the kernels before it are done.
+// A size that the blocks divide needs no test, and no kernel writes an input, so it is read before the wait.
 // CHECK-LABEL: llvm.func @kernel_0_0
-// CHECK: nvvm.griddepcontrol wait
 // CHECK: llvm.load {{.*}} {alignment = 16 : i64} : !llvm.ptr<1> -> vector<4xf32>
+// CHECK: nvvm.griddepcontrol launch_dependents
 // CHECK-NOT: scf.if
 // CHECK: llvm.store {{.*}} {alignment = 16 : i64} : vector<4xf32>
 func.func @map(%x: tensor<4096xf32>) -> tensor<4096xf32> {
