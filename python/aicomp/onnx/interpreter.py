@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from aicomp.errors import UnsupportedError
 from aicomp.onnx.reader import Graph, Node
-from aicomp.onnx.registry import Known, Operand
+from aicomp.onnx.registry import Known, Operand, lone
 from aicomp.onnx.shapes import shape_of
 
 _MEASURES: dict[str, Callable[..., Any]] = {"Shape": shape_of, "Size": lambda x: x.numel(), "SequenceLength": len}
@@ -59,7 +59,8 @@ def deciding_inputs(graph: Graph) -> list[int]:
         if (name := pending.pop()) not in seen:
             seen.add(name)
             if name in producers and producers[name].kind not in _MEASURES:
-                pending += producers[name].inputs
+                inner = [value for value in producers[name].attributes.values() if isinstance(value, Graph)]
+                pending += [*producers[name].inputs, *[output for part in inner for output in part.outputs]]
     return [position for position, value in enumerate(graph.inputs) if value.name in seen]
 
 
@@ -72,6 +73,7 @@ class Scope:
         self._graph, self._weights, self._outer = graph, weights, outer
         self._producers = {name: node for node in graph.nodes for name in node.outputs}
         self._values: dict[str, Any] = {}
+        self._inner: dict[Graph, Scope] = {}  # The latest run of each branch or body.
         self._known: dict[str, Any] = {**graph.constants, **given}
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -132,7 +134,7 @@ class Scope:
         """The outputs, and a function for the first of them as numbers. `known` are the first inputs as numbers."""
         with outside_trace():
             given = {value.name: torch.tensor(number) for value, number in zip(graph.inputs, known, strict=False)}
-        scope = Scope(graph, self._weights, given, self)
+        scope = self._inner[graph] = Scope(graph, self._weights, given, self)
         return scope.run(inputs), partial(scope.numbers, graph.outputs[0])
 
     def _find(self, name: str) -> Any:
@@ -150,6 +152,15 @@ class Scope:
     def _compute(self, node: Node) -> list[Any]:
         if node.kind in _MEASURES:
             return [_settled(_MEASURES[node.kind](self._value(node.inputs[0]), **node.attributes))]
+        if node.kind == "If":
+            branch = node.attributes["then_branch" if lone(self.numbers(node.inputs[0])) else "else_branch"]
+            return [self._inner[branch]._find(name) for name in branch.outputs]
+        if any(isinstance(attribute, Graph) for attribute in node.attributes.values()):
+            raise UnsupportedError(f"a shape or a branch depends on the result of {node.label}")
+        if node.kind == "CastLike":
+            source = _fixed(self._find(node.inputs[0]))
+            with outside_trace():
+                return [source.to(self._values[node.outputs[0]].dtype)]
         operands = [self._find(name) for name in node.inputs if name]
         with outside_trace():
             if any(isinstance(operand, np.ndarray) for operand in operands):

@@ -2,12 +2,12 @@
 
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx
 from aicomp.frontend.module import CompiledFunction
@@ -15,6 +15,7 @@ from aicomp.frontend.options import Options
 from aicomp.onnx.interpreter import Scope, deciding_inputs, outside_trace
 from aicomp.onnx.reader import Graph, Input, from_numpy, read
 
+_ARRAYS = (np.ndarray, np.generic)
 _MOST_DECIDING = 32  # A tensor with more elements is data: code is not compiled for each of its values.
 
 
@@ -36,7 +37,7 @@ class GraphModule(nn.Module):
                 }
             results = Scope(graph, dict(zip(map(id, large), weights, strict=True)), given).run(inputs)
             # ONNX has values, not memory: no result is a view of an input or a weight.
-            return tuple(tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), results))
+            return tuple(_converted(results, Tensor, lambda x: x.clone(memory_format=torch.contiguous_format)))
 
         # Dynamo need not read the interpreter's bytecode: its operators are found by running it.
         self.run = torch.compiler.allow_in_graph(torch.compiler.disable(run))
@@ -48,7 +49,7 @@ class GraphModule(nn.Module):
 
 
 class CompiledGraph(CompiledFunction):
-    """Takes tensors by position or by name. If they are NumPy arrays, so are the results."""
+    """Takes tensors by position or by name. If the first is a NumPy array, so are the results."""
 
     def __init__(self, path: str | os.PathLike[str], options: Options) -> None:
         graph = read(path)
@@ -63,17 +64,16 @@ class CompiledGraph(CompiledFunction):
             given = f"{len(args)} by position" + "".join(f", {name!r}" for name in kwargs)
             raise TypeError(f"the model takes the inputs {self.input_names}, and was given {given}")
         inputs = [*args, *[kwargs[name] for name in self.input_names[len(args) :]]]
-        wants_numpy = False
-        if not all(isinstance(value, Tensor) for value in inputs):
-            wants_numpy = not any(isinstance(leaf, Tensor) for leaf in tree_leaves(inputs))
-            inputs = tree_map_only((np.ndarray, np.generic), from_numpy, inputs)
+        first = inputs[0] if inputs else None
+        wants_numpy = isinstance(first[0] if isinstance(first, list) and first else first, _ARRAYS)
+        inputs = [_converted(value, _ARRAYS, from_numpy) for value in inputs]
         for wanted, value in zip(self._inputs, inputs, strict=True):
             _check(wanted, value)
         small = [i for i in self._deciding if isinstance(inputs[i], Tensor) and inputs[i].numel() <= _MOST_DECIDING]
         extra = {"deciding": json.dumps([(i, inputs[i].tolist()) for i in small])} if small else {}
         with torch.no_grad():
             results = super().__call__(*inputs, **extra)
-        return tree_map_only(Tensor, _to_numpy, results) if wants_numpy else results
+        return _converted(results, Tensor, _to_numpy) if wants_numpy else results
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return compile_file, (self._path, self._aicomp.options)
@@ -90,6 +90,12 @@ class CompiledGraph(CompiledFunction):
 
 def compile_file(path: str | os.PathLike[str], options: Options) -> CompiledGraph:
     return CompiledGraph(path, options)
+
+
+def _converted(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kinds):
+        return convert(value)
+    return type(value)([_converted(item, kinds, convert) for item in value]) if type(value) in (list, tuple) else value
 
 
 def _check(wanted: Input, value: Any) -> None:

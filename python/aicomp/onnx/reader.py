@@ -1,5 +1,6 @@
 """Reads and checks an ONNX file, and expands the functions in it, down to the operators that are defined here."""
 
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -151,15 +152,15 @@ class _Reader:
 
     def _tensor(self, proto: Any) -> Tensor:
         dtype_of(proto.data_type)
-        tensor = from_numpy(numpy_helper.to_array(proto, self.folder)).clone()
-        proto.ClearField("raw_data")
-        return tensor
+        # External data is read into the message, whose memory is freed only as a whole: so into a copy.
+        own = copy.deepcopy(proto) if proto.data_location == onnx.TensorProto.EXTERNAL else proto
+        return from_numpy(numpy_helper.to_array(own, self.folder)).clone()
 
 
 def from_numpy(array: Any) -> Tensor:
     """In the same memory, unless PyTorch cannot use that."""
-    array = np.require(array, requirements=["C", "A", "W"])
-    if array.dtype.name == "bfloat16":
+    array = array if array.flags.carray and type(array) is np.ndarray else np.array(array, order="C")
+    if array.dtype.type.__name__ == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
