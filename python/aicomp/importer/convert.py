@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from aicomp.dialects import types
 from aicomp.dialects.context import new_context, source_location
-from aicomp.dialects.function import Port, build_module, functions, operations
+from aicomp.dialects.function import Port, build_module
 from aicomp.errors import CompileError
 from aicomp.frontend.report import user_line
 from aicomp.importer import ops  # noqa: F401 (it fills the table)
@@ -21,7 +21,6 @@ from aicomp.importer.registry import CONVERTERS, Call, dtype_of, require
 from aicomp.importer.sizes import Sizes
 from aicomp.symbolic import Shape
 
-_CPU_ONLY = ("graph.scatter", "graph.sort")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # For each trace, the answers so far: a model repeats its layers. They may rest on guards, so they end with the trace.
 _VERDICTS: WeakKeyDictionary[Any, dict[Any, str | None]] = WeakKeyDictionary()
@@ -96,10 +95,7 @@ def _try_converting(node: fx.Node) -> None:
         return []
 
     with _scratch_context(), ir.Location.unknown():
-        module = build_module([Port(_type(sizes, operand.meta["val"])) for operand in operands], body)
-        if _results(node)[0].device.type != "cpu":
-            for op in operations(functions(module.operation)[0].entry_block):
-                require(op.name not in _CPU_ONLY, f"there is no GPU kernel for {op.name}")
+        build_module([Port(_type(sizes, operand.meta["val"])) for operand in operands], body)
 
 
 def _convert(node: fx.Node, sizes: Sizes, values: dict[fx.Node, Any]) -> Array | list[Callable[[], Array | None]]:

@@ -11,17 +11,16 @@ from aicomp.symbolic import Size
 
 # Comparing all pairs is one vectorised reduction, which beats a heap's unpredictable branches on rows this short.
 _SHORT_ROW = 32
-_SHORT_GPU_ROW = 256  # Enough for the routers of mixtures of experts.
 
 
 def _precedes(x: Array, y: Array) -> Array:
     return (x < y) | (y.apply("is_nan") & ~x.apply("is_nan")) if x.dtype.is_float else x < y
 
 
-def _order(call: Call, x: Array, axis: int, count: Size, descending: bool) -> Array:
+def _order(x: Array, axis: int, count: Size, descending: bool) -> Array:
     """The positions of the first `count` elements in sorted order."""
     size = x.shape[axis]
-    if not size.is_constant or int(size) > (_SHORT_ROW if call.is_cpu else _SHORT_GPU_ROW):
+    if not size.is_constant or int(size) > _SHORT_ROW:
         return Array(graph.sort(x.wide.value, axis, descending, replace(x.shape, axis, count)))
     own, other = x.reshape(replace(x.shape, axis, size, 1)), x.reshape(replace(x.shape, axis, 1, size))
     lower, higher = (own, other) if descending else (other, own)
@@ -33,48 +32,48 @@ def _order(call: Call, x: Array, axis: int, count: Size, descending: bool) -> Ar
     return where(lands, place.to(DType.int32), 0).reduce("add", [axis]).reshape(replace(x.shape, axis, count))
 
 
-def _first(call: Call, x: Array, dim: int, count: Size | None, descending: bool) -> tuple[Array, Array]:
+def _first(x: Array, dim: int, count: Size | None, descending: bool) -> tuple[Array, Array]:
     x = x.reshape(x.shape or [1])
     axis = x.axis(dim)
-    order = _order(call, x, axis, x.shape[axis] if count is None else count, descending)
+    order = _order(x, axis, x.shape[axis] if count is None else count, descending)
     return x.gather(axis, order), order
 
 
 @converts("sort sort.stable")
 def sort(call: Call, x: Array, *options: Any) -> Results:
     dim, descending = options[-2:]
-    return _first(call, x, dim, None, descending)
+    return _first(x, dim, None, descending)
 
 
 @converts("topk")
 def top(call: Call, x: Array, count: Size, dim: int, largest: bool, is_sorted: bool) -> Results:
-    return _first(call, x, dim, count, largest)
+    return _first(x, dim, count, largest)
 
 
 @converts("kthvalue")
 def kth_value(call: Call, x: Array, k: Size, dim: int, keepdim: bool) -> Results:
-    return [result.slice(x.axis(dim), k - 1, 1) for result in _first(call, x, dim, k, False)]
+    return [result.slice(x.axis(dim), k - 1, 1) for result in _first(x, dim, k, False)]
 
 
-def _median(call: Call, x: Array, dim: int, skips_nan: bool) -> Results:
+def _median(x: Array, dim: int, skips_nan: bool) -> Results:
     """The lower one, if there are two."""
     x = x.reshape(x.shape or [1])
     axis, is_nan = x.axis(dim), x.apply("is_nan")
     nans = is_nan.to(DType.int64).reduce("add", [axis])
     middle = (-nans + (x.shape[axis] - 1)).maximum(0)
-    place = _first(call, x, axis, (x.shape[axis] + 1) // 2, False)[1].gather(axis, middle.apply("shift_right", 1))
+    place = _first(x, axis, (x.shape[axis] + 1) // 2, False)[1].gather(axis, middle.apply("shift_right", 1))
     if not skips_nan:
         place = where(nans > 0, first_position(is_nan, number(True, DType.bool), [axis]), place.to(DType.int64))
     return x.gather(axis, place), place
 
 
 def _medians(name: str) -> None:
-    converts(f"{name}.dim")(lambda call, x, dim, keepdim: _median(call, x, dim, name == "nanmedian"))
+    converts(f"{name}.dim")(lambda call, x, dim, keepdim: _median(x, dim, name == "nanmedian"))
 
     @converts(name)
     def of_all(call: Call, x: Array) -> Any:
         require(x.size, "it has no elements")
-        return _median(call, x.reshape([x.size]), 0, name == "nanmedian")[0]
+        return _median(x.reshape([x.size]), 0, name == "nanmedian")[0]
 
 
 _medians("median")
