@@ -65,7 +65,7 @@ def shapes() -> None:
     for shape in random.Random(0).sample([(batch, length) for batch in range(2, 9) for length in range(2, 65)], 40):
         x = tokens(*shape)
         torch.testing.assert_close(fast(x)[0], model(x)[0], rtol=1e-3, atol=1e-4)
-    print(f"MiniLM on 40 shapes: {len(aicomp.explain(fast).compilations)} compilations")
+    print(f"MiniLM on 40 shapes: {aicomp.explain(fast).compilations} compilations")
     for shape in [(2, 32), (4, 50), (8, 128)]:
         os.environ["AICOMP_CACHE_DIR"] += "/next"  # Or the symbolic code would be loaded again.
         x, specialised = tokens(*shape), aicomp.compile(model, fallback=False)

@@ -76,7 +76,7 @@ def test_as_a_decorator(same):
     x = torch.randn(3, 4)
     for model in (Model(4, 2), Model(4, 2)):
         same(model(x), nn.Linear.forward(model, x).relu())
-    assert len(aicomp.explain(model.forward).compilations) == 1
+    assert aicomp.explain(model.forward).compilations == 1
     assert (decorated.__doc__, str(inspect.signature(decorated))) == ("Scales.", "(x, scale=2)")
     assert pickle.loads(pickle.dumps(decorated)) is decorated
 

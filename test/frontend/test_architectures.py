@@ -87,7 +87,7 @@ def test_architecture(same, cold_calls, name):
         assert (type(actual), list(actual)) == (type(expected), list(expected))
         same(tensors(actual), tensors(expected))
     assert len(cold_calls) == 2
-    assert aicomp.explain(twin).compilations[0].from_cache
+    assert aicomp.explain(twin).history[0].from_cache
 
 
 def test_many_shapes_take_three_compilations(same):
@@ -96,11 +96,11 @@ def test_many_shapes_take_three_compilations(same):
     for shape in [(2, 9), (3, 9), (3, 3), (5, 17), (2, 40), (7, 7)]:
         inputs = text(*shape)
         same(tensors(fast(**inputs)), tensors(model(**inputs)))
-    assert len(aicomp.explain(fast).compilations) == 3
+    assert aicomp.explain(fast).compilations == 3
 
 
 def test_generate():
     model, prompt = build("Llama", "ForCausalLM"), text(1, 5)["input_ids"]
     fast, options = aicomp.compile(model, fallback=False), {"min_new_tokens": 6, "max_new_tokens": 6}
     assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
-    assert len(aicomp.explain(fast).compilations) <= 3
+    assert aicomp.explain(fast).compilations <= 3

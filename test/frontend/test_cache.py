@@ -22,7 +22,7 @@ model, x = Model(4, 2), torch.randn(3, 4)
 fast = aicomp.compile(model, fallback=False)
 with torch.no_grad():
     torch.testing.assert_close(fast(x), model(x))
-print(aicomp.explain(fast).compilations[0].from_cache, bool({{"torch._dynamo", "mlir"}} & set(sys.modules)))
+print(aicomp.explain(fast).history[0].from_cache, bool({{"torch._dynamo", "mlir"}} & set(sys.modules)))
 """
 
 
@@ -40,7 +40,7 @@ def is_cached(same):
         model, x = nn.Linear(4, width), torch.randn(3, 4)
         fast = aicomp.compile(model, **options)
         same(fast(x), model(x))
-        return aicomp.explain(fast).compilations[0].from_cache
+        return aicomp.explain(fast).history[0].from_cache
 
     return check
 

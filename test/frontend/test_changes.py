@@ -55,7 +55,7 @@ def test_weights_change_without_new_code(same, code_requests):
         for change in changes:
             change(model)
             same((fast(x), fast(x)), (model(x),) * 2)
-        assert len(aicomp.explain(fast).compilations) == 1
+        assert aicomp.explain(fast).compilations == 1
     assert len(code_requests) == 1
 
 
@@ -178,7 +178,7 @@ def test_python_changes(same, monkeypatch, change):
     before = fast(x), fast(x)
     twin = aicomp.compile(model)
     twin(x)
-    assert aicomp.explain(twin).compilations[0].from_cache
+    assert aicomp.explain(twin).history[0].from_cache
     CODE_CHANGES[change](model, monkeypatch)
     expected = model(x)
     assert not torch.allclose(expected, before[0])

@@ -179,7 +179,7 @@ def test_cond_and_while_loop(same):
     for x, limit in [(torch.rand(3, 4), 3), (-torch.rand(3, 4), 0)]:
         branch = x.cos().t() * 2 if x.sum() > 0 else x.sin().t() + 1
         same(fast(x, torch.tensor(limit)), branch * 2**limit + 1)
-    assert len(aicomp.explain(fast).compilations) == 1
+    assert aicomp.explain(fast).compilations == 1
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])

@@ -1,6 +1,8 @@
 """Gradients through a compiled model are eager's."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -53,7 +55,7 @@ def test_training_follows_eager(agree_on):
         return result
 
     fast = agree_on(mlp(), step, steps=20, fallback=False)
-    assert len(aicomp.explain(fast).compilations) == 1
+    assert aicomp.explain(fast).compilations == 1
 
 
 def test_batch_norm_dropout_frozen_weights_and_accumulation(agree_on):
@@ -151,7 +153,7 @@ def test_eval_mode_gives_gradients_and_then_expects_them(agree_on, fallback):
 def test_eval_mode_comes_from_the_cache_with_its_gradients(agree_on):
     aicomp.compile(mlp().eval())(torch.randn(5, 4, requires_grad=True))
     fast = agree_on(mlp().eval(), classify)
-    assert aicomp.explain(fast).compilations[0].from_cache
+    assert aicomp.explain(fast).history[0].from_cache
 
 
 def test_eval_mode_runs_hooks_once_and_has_second_derivatives(agree_on):
@@ -189,3 +191,22 @@ def test_optimiser_step(agree_on):
         steps[id(model)]()
 
     agree_on(mlp(), step, steps=4)
+
+
+def _train_a_shard(rank, meeting):
+    torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model, x = mlp(), torch.randn(6, 4)
+    shard = nn.parallel.DistributedDataParallel(aicomp.compile(copy.deepcopy(model), fallback=False))
+    shard(x.chunk(2)[rank]).square().mean().backward()
+    model(x).square().mean().backward()
+    torch.testing.assert_close(*[[weight.grad for weight in each.parameters()] for each in (shard, model)])
+
+
+def test_distributed_data_parallel(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    code = "import runpy, sys; runpy.run_path(sys.argv[1])['_train_a_shard'](int(sys.argv[2]), sys.argv[3])"
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", code, __file__, rank, f"file://{tmp_path}/meeting"]) for rank in "01"
+    ]
+    assert [rank.wait() for rank in ranks] == [0, 0]

@@ -152,14 +152,22 @@ def test_nearest_resize_picks_eagers_pixels(agree):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_padding_in_pytorchs_own_encoder(same):
+@pytest.mark.parametrize("has_break", [False, True])
+def test_padding_in_pytorchs_own_encoder(same, has_break):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 1, norm=nn.LayerNorm(8)).eval(), torch.randn(2, 3, 8)
     nn.init.normal_(model.norm.bias)
-    fast = aicomp.compile(model, fallback=False)
+
+    def function(x, padding):
+        if has_break:
+            torch._dynamo.graph_break()
+        return model(x, src_key_padding_mask=padding)
+
+    fast = aicomp.compile(function, fallback=has_break)
     for rows in ([[0, 0, 0], [0, 1, 1]], [[0, 1, 0], [0, 0, 1]]):
         padding = torch.tensor(rows).bool()
-        same(fast(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
+        same(fast(x, padding), function(x, padding))
+    assert aicomp.explain(fast).compilations <= 1
 
 
 def test_random_numbers_follow_the_seed(agree):
@@ -207,7 +215,7 @@ def test_inference_mode(same):
             x = torch.randn(1, 2, 3)
             same(result := fast(x), model(x))
             assert result.is_inference() == is_inference
-    assert len(aicomp.explain(fast).compilations) == 1
+    assert aicomp.explain(fast).compilations == 1
 
 
 def test_default_dtype():

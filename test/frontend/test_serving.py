@@ -30,7 +30,7 @@ def test_threads_share_one_model_from_the_first_call(same):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(serve, range(4)))
-    assert len(aicomp.explain(fast).compilations) == 1
+    assert aicomp.explain(fast).compilations == 1
 
 
 def test_saving_the_weights_while_serving(same):
@@ -57,7 +57,7 @@ def test_thread_count_changes_between_calls(same):
             same(fast(x), model(x))
     finally:
         torch.set_num_threads(usual)
-    assert len(aicomp.explain(fast).compilations) == 1
+    assert aicomp.explain(fast).compilations == 1
 
 
 class Features(torch.utils.data.Dataset):

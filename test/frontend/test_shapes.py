@@ -15,7 +15,7 @@ def test_batch_and_length(same):
     for shape in [(2, 5), (5, 5), (3, 3), (2, 9), (7, 2), (4, 33)]:
         x = torch.randn(*shape, 8)
         same(fast(x), layer(x))
-    reasons = [compilation.reason for compilation in aicomp.explain(fast).compilations]
+    reasons = [compilation.reason for compilation in aicomp.explain(fast).history]
     assert reasons == [
         "first call",
         "args[0] changed from size [2, 5, 8] to size [5, 5, 8]",
@@ -29,7 +29,7 @@ def test_image_sizes(same):
     for height, width in [(8, 9), (11, 13), (12, 10), (17, 21)]:
         x = torch.randn(1, 2, height, width)
         same(fast(x), model(x))
-    assert len(aicomp.explain(fast).compilations) == 2
+    assert aicomp.explain(fast).compilations == 2
 
 
 def test_sizes_of_zero_and_one_and_a_branch_on_size(same):
@@ -40,7 +40,7 @@ def test_sizes_of_zero_and_one_and_a_branch_on_size(same):
     for rows in (3, 4, 1, 0, 7, 5, 9):
         x = torch.randn(rows, 4)
         same(fast(x), function(x))
-    assert "args[0].size(0)" in aicomp.explain(fast).compilations[-1].reason
+    assert "args[0].size(0)" in aicomp.explain(fast).history[-1].reason
 
 
 @pytest.mark.parametrize("has_break", [False, True])
@@ -60,7 +60,7 @@ def test_integer_argument(same):
     fast, x = aicomp.compile(lambda x, n: (x * n, n + 1), fallback=False), torch.randn(3)
     for number in (2, 3, 4, 0, -7, 1, 100):
         same(fast(x, number), (x * number, number + 1))
-    assert len(aicomp.explain(fast).compilations) <= 4
+    assert aicomp.explain(fast).compilations <= 4
 
 
 def test_float_argument_in_arithmetic(same):
@@ -70,7 +70,7 @@ def test_float_argument_in_arithmetic(same):
     fast, x, counts = aicomp.compile(function, fallback=False), torch.randn(9), torch.arange(3)
     for t in (0.1, 0.4, 0.9, -1.6, 0.1 + 0.2):
         same(fast(x, counts, t), function(x, counts, t))
-    assert len(aicomp.explain(fast).compilations) == 2
+    assert aicomp.explain(fast).compilations == 2
     for t in (float("inf"), float("nan"), 0.0, -0.0, 3):
         same(fast(x, counts, t), function(x, counts, t))
 
@@ -79,7 +79,7 @@ def test_float_argument_that_is_compiled_in(same):
     fast, x = aicomp.compile(lambda x, t: F.layer_norm(x, (8,), eps=t) * t, fallback=False), torch.randn(3, 8)
     for t in (0.1, 0.1 + 0.2, 0.9, 0.1 + 0.2):
         same(fast(x, t), F.layer_norm(x, (8,), eps=t) * t)
-    assert len(aicomp.explain(fast).compilations) == 3
+    assert aicomp.explain(fast).compilations == 3
 
 
 def test_past_the_limit_it_runs_in_pytorch(same, monkeypatch):

@@ -42,7 +42,7 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], options: dict[str, 
     with progress.showing("a graph"):
         graph = _Graph(module, examples, Options.checked(**options or {}))
     if call:
-        call.journal.compilations.append(Compilation(call.reason, graph.inputs, time.perf_counter() - start))
+        call.journal.history.append(Compilation(call.reason, graph.inputs, time.perf_counter() - start))
         call.reason = _Call.reason
     return graph
 

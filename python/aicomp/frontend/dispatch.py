@@ -90,7 +90,7 @@ class Dispatcher:
         self._variants.append(variant := Variant(recipe, recipe.link(self._recompute), self.journal))
         self.examples.append(describe_call(*frame[1:]))
         entry = self._select(variant, frame, values)
-        self.journal.compilations.append(Compilation(reason, recipe.inputs, time.perf_counter() - start, bool(stored)))
+        self.journal.history.append(Compilation(reason, recipe.inputs, time.perf_counter() - start, bool(stored)))
         return entry
 
     def _select(self, variant: Variant, frame: Frame, values: list[Any]) -> Callable[..., Any]:
@@ -143,7 +143,7 @@ class Dispatcher:
     def _run_in_frames(self, frame: Frame, notes: Sequence[Fallback]) -> Any:
         from aicomp.frontend.backend import FrameRunner
 
-        if not (may_compile := len(self.journal.compilations) < GRAPH_LIMIT):
+        if not (may_compile := len(self.journal.history) < GRAPH_LIMIT):
             self._give_notice(Fallback("new graphs", "this call", f"{GRAPH_LIMIT} have been compiled"))
         self._frames = self._frames or FrameRunner(self.options, self.journal)
         return self._frames.run(frame, notes, may_compile)

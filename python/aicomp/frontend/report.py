@@ -64,7 +64,12 @@ class Report:
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     workspace_bytes: int = 0
-    compilations: list[Compilation] = field(default_factory=list)
+    history: list[Compilation] = field(default_factory=list)
+
+    @property
+    def compilations(self) -> int:
+        """How many times code was compiled, or loaded from the disk cache."""
+        return len(self.history)
 
     @classmethod
     def combined(cls, reports: Sequence["Report"]) -> "Report":
@@ -76,14 +81,14 @@ class Report:
         return cls(kernels, fallbacks, sum(report.workspace_bytes for report in reports))
 
     def __str__(self) -> str:
-        if not self.compilations and not self.fallbacks:
+        if not self.history and not self.fallbacks:
             return "Nothing is compiled yet: call the model first."
         counts = f"{_count(len(self.kernels), 'kernel')}, {_count(len(self.fallbacks), 'fallback')}"
         lines = [f"{counts}, {self.workspace_bytes:,} bytes of workspace"]
         sections = {
             "Kernels": [_describe(kernel) for kernel in self.kernels],
             "In PyTorch": [str(fallback) for fallback in self.fallbacks],
-            "Compilations": [str(compilation) for compilation in self.compilations],
+            "Compilations": [str(compilation) for compilation in self.history],
         }
         for title, items in sections.items():
             if items:
@@ -121,7 +126,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.latest: Sequence[Callable[[], Report]] = ()  # For each graph that the latest call ran.
-        self.compilations: list[Compilation] = []
+        self.history: list[Compilation] = []
         self._notices: set[str] = set()
 
     def notify(self, fallback: Fallback) -> None:
@@ -134,5 +139,5 @@ class Journal:
 
     def report(self) -> Report:
         report = Report.combined([describe() for describe in self.latest])
-        report.compilations = list(self.compilations)
+        report.history = list(self.history)
         return report

@@ -2,6 +2,7 @@
 
 import builtins
 import copy
+import gc
 import random
 import sys
 import types
@@ -27,9 +28,11 @@ _SETTINGS = {
     "record_runtime_overhead": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # It misses `weight.data = other`.
     "guard_nn_modules_using_dict_tags": False,
+    # Dynamo counts for each function, over all the models that share it. The dispatcher counts for each model.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
 }
-# Dynamo counts for each function, over all the models that share it. The dispatcher counts for each model.
-_NO_LIMITS = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's default, the garbage collector takes an eighth of a compilation.
 
 # What varied in the calls so far, by Dynamo's name for each tensor and integer.
 History = dict[str, Any]
@@ -73,7 +76,14 @@ def _known(settings: dict[str, Any]) -> dict[str, Any]:
 @contextmanager
 def tracing_settings() -> Iterator[None]:
     with convert_frame.compile_lock, config.patch(_known(_SETTINGS)):
-        yield
+        thresholds = gc.get_threshold()
+        gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
+        try:
+            # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
+            with cast(Any, shape_config).patch(use_duck_shape=False):
+                yield
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Callable[[Any], bool]) -> Captured:
@@ -107,7 +117,8 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
     try:
         with (
             _working(work),
-            layers.as_in_eager(),
+            layers.padding_as_in_eager(),
+            layers.traceable_layers(),
             utils.get_metrics_context(),
             _function_modes_set_aside(),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
@@ -136,11 +147,15 @@ def _new_call() -> types.FunctionType:
 def _working(work: repairs.Work) -> Iterator[None]:
     token = repairs.current.set(work)
     try:
-        # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
-        with cast(Any, shape_config).patch(use_duck_shape=False):
-            yield
+        yield
     finally:
         repairs.current.reset(token)
+
+
+@contextmanager
+def _frame_settings() -> Iterator[None]:
+    with tracing_settings(), layers.padding_as_in_eager():
+        yield
 
 
 class Frames:
@@ -156,12 +171,11 @@ class Frames:
         self._compiling = torch._dynamo.optimize(backend, guard_fail_fn=lambda fail: on_retrace(fail.reason))(function)
         self._running = torch._dynamo.run(function)
         weakref.finalize(self, _forget, function).atexit = False
-        self._work = repairs.Work(on_error)
-        self._settings = _known(_SETTINGS | _NO_LIMITS | {"suppress_errors": on_error is not None})
+        self._work = repairs.Work(_frame_settings, on_error)
 
     def __call__(self, frame: Sequence[Any], may_compile: bool) -> Any:
         try:
-            with config.patch(self._settings), _working(self._work):
+            with config.patch(suppress_errors=self._work.on_error is not None), _working(self._work):
                 return (self._compiling if may_compile else self._running)(*frame)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None

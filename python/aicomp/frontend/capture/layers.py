@@ -1,7 +1,6 @@
 """Makes `nn.TransformerEncoder` and its layers trace to what they compute in eager PyTorch."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -10,29 +9,31 @@ from torch import Tensor, nn
 
 from aicomp.frontend.capture import fakes
 
-_encode = nn.TransformerEncoder.forward
+encode = nn.TransformerEncoder.forward
 
 
-@contextmanager
-def as_in_eager() -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.backends.mha.get_fastpath_enabled():
-            if nn.TransformerEncoder.forward is _encode:
-                stack.enter_context(mock.patch.object(nn.TransformerEncoder, "forward", _encode_as_nested))
-            if not fakes.has_fake(torch.ops.aten._transformer_encoder_layer_fwd.default):  # As in PyTorch 2.11.
-                stack.enter_context(mock.patch.object(torch.backends.mha, "get_fastpath_enabled", _is_running))
-        yield
+def padding_as_in_eager() -> AbstractContextManager[Any]:
+    is_fast = torch.backends.mha.get_fastpath_enabled() and nn.TransformerEncoder.forward is encode
+    return mock.patch.object(nn.TransformerEncoder, "forward", encode_as_nested) if is_fast else nullcontext()
+
+
+def traceable_layers() -> AbstractContextManager[Any]:
+    """PyTorch 2.11 cannot trace the operator that does a whole layer's work."""
+    if fakes.has_fake(torch.ops.aten._transformer_encoder_layer_fwd.default):
+        return nullcontext()
+    is_enabled = torch.backends.mha.get_fastpath_enabled
+    return mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: _is_running() and is_enabled())
 
 
 def _is_running() -> bool:
     return not torch.compiler.is_dynamo_compiling()  # Other threads keep their fast path.
 
 
-def _encode_as_nested(
+def encode_as_nested(
     self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
 ) -> Tensor:
     """For inference, eager PyTorch drops the padding at the ends of the sequences, and puts zeros in its place."""
-    output: Tensor = _encode(self, src, mask, src_key_padding_mask, is_causal)
+    output: Tensor = encode(self, src, mask, src_key_padding_mask, is_causal)
     if _is_running() or src_key_padding_mask is None or mask is not None or src.dim() != 3:
         return output
     if not getattr(self, "use_nested_tensor", False) or self.layers[0].training or torch.is_autocast_enabled():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp import importer
-from aicomp.errors import CompileError
+from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend import codegen, devices, private
 from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.partition import Part, partition
@@ -192,7 +192,11 @@ class _Writer:
             self.conform(node)
 
     def launch(self, part: Part) -> None:
-        target = devices.target_for(part.device, self.planner.options.target)
+        try:
+            target = devices.target_for(part.device, self.planner.options.target)
+        except UnsupportedError as error:
+            self.give_up(part, error)
+            return
         if isinstance(target, CpuTarget) and not target.runs_here:
             raise CompileError(f"this processor cannot run code for {target.name}; aicomp.lower can still show it")
         self.weights -= {node for node in part.inputs if node.meta["val"].device != part.device}
@@ -241,7 +245,7 @@ class _Writer:
         """A fault in the compiler need not stop the model."""
         if not self.planner.options.fallback:
             raise error
-        reason = f"compiling failed with {type(error).__name__}: {error}"
+        reason = str(error) if isinstance(error, UnsupportedError) else f"compiling failed with {error!r}"
         nodes = [node for node in part.nodes if not is_view(node.target)]
         self.planner.fall_back(Fallback(f"{len(nodes)} operators", user_line(nodes[0].stack_trace), reason))
         self.planner.is_portable = False

@@ -6,6 +6,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,12 +20,14 @@ from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend import private
+from aicomp.frontend.capture import layers
 
 
 @dataclass
 class Work:
     """Dynamo's work for one compiled model."""
 
+    settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # In force while a frame is traced.
     on_error: Callable[[str], None] | None = None  # Hears of the frames that cannot be traced.
     sizes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))  # Those seen, for each function.
 
@@ -38,6 +41,7 @@ _LAYERS = str(Path(nn.modules.__file__).parent)
 def _is_skipped(code: Any, *args: Any, **kwargs: Any) -> bool:
     """Dynamo leaves a layer of `torch.nn` in PyTorch if it is called from code between graph breaks."""
     is_forward = isinstance(code, types.CodeType) and code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
+    is_forward = is_forward and code is not layers.encode.__code__  # On its own, it would trace wrongly.
     return not (is_forward and current.get()) and _dynamo_is_skipped(code, *args, **kwargs)
 
 
@@ -70,6 +74,13 @@ def _build_variable(self: Any, value: Any) -> Any:
     return _dynamo_build_variable(self, value)
 
 
+def _compile_frame(*args: Any, **kwargs: Any) -> Any:
+    """Changing the settings around each call instead would cost more than a small model does."""
+    work = current.get()
+    with work.settings() if work else nullcontext():
+        return _dynamo_compile_frame(*args, **kwargs)
+
+
 def _sizes_seen() -> Any:
     """Dynamo would make a size symbolic because it differs between two models."""
     work = current.get()
@@ -90,6 +101,7 @@ for _logger in (convert_frame.__name__, "torch._dynamo.variables.tensor", "torch
     logging.getLogger(_logger).addFilter(_keep_quiet)
 _dynamo_build_variable = VariableBuilder.__call__
 VariableBuilder.__call__ = _build_variable  # type: ignore[method-assign]
+_dynamo_compile_frame, convert_frame._compile = convert_frame._compile, _compile_frame
 _dynamo_sizes_seen, pgo.get_code_state = pgo.get_code_state, _sizes_seen
 _dynamo_is_skipped, trace_rules.check = trace_rules.check, cast(Any, _is_skipped)
 _dynamo_globals_of = InliningInstructionTranslator.get_globals_source_and_value
@@ -126,6 +138,7 @@ def _global_hook_counts() -> list[int]:
 
 def _code(kind: type, name: str) -> Any:
     item = getattr(kind, name, None)
+    item = layers.encode if item is layers.encode_as_nested else item
     return getattr(item.fget if type(item) is property else item, "__code__", None)
 
 
