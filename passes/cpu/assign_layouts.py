@@ -18,7 +18,7 @@ from aicomp.dialects.types import Buffer, IndexMap, Tensor, get_attribute, set_a
 from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_stride, minor_axis
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
-from aicomp.symbolic import CACHE_SIZE, ZERO, Shape, ceil_divide, expr, round_up
+from aicomp.symbolic import CACHE_SIZE, ZERO, Quotient, Shape, ceil_divide, expr, round_up
 
 CONFLICT_BYTES = 1024  # Rows that are a multiple of this apart crowd into a few sets of the caches.
 
@@ -86,6 +86,9 @@ def _candidates(
     yield Arrangement((*outer, *inner, minor), padded=axes)
     yield Arrangement((*outer, *inner, minor))
     yield Arrangement((*axes[:minor], *axes[minor + 1 :], minor))
+    for reader in readers:  # The axes that it takes for one, side by side.
+        reduced = [axis for axis in axes if axis in reader.reduced_axes and axis != minor]
+        yield Arrangement((*[axis for axis in axes if axis not in (*reduced, minor)], *reduced, minor))
 
 
 @lru_cache(CACHE_SIZE)
@@ -95,8 +98,11 @@ def _arrange(tensor: Tensor, minor: int, readers: tuple[Reader, ...], lanes: int
     if not tensor.rank:
         return Arrangement(())
 
-    def satisfied(arrangement: Arrangement) -> int:
-        return sum(reader.suits(arrangement.buffer(tensor, lanes), minor, lanes) for reader in readers)
+    def satisfied(arrangement: Arrangement) -> tuple[int, int]:
+        buffer = arrangement.buffer(tensor, lanes)
+        atoms = [atom for reader in readers for atom in buffer.at(reader.at).atoms if not atom.expr.is_size]
+        divisions = sum(isinstance(atom, Quotient) and not atom.divisor.is_constant for atom in atoms)
+        return sum(reader.suits(buffer, minor, lanes) for reader in readers), -divisions
 
     return max(_candidates(tensor, minor, readers, lanes, blocks), key=satisfied)
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from aicomp.dialects.scalar import Scalar
 from aicomp.passes.cpu import spans
 from aicomp.passes.cpu.register_tiles import Tile, best_tiles
 from aicomp.passes.cpu.spans import Span, Stage
@@ -24,7 +23,7 @@ WHOLE = 0  # In a task's tile, an axis that is not cut.
 
 # Bytes per cycle and core.
 L2_RATE, L3_RATE, MEMORY_RATE = 96.0, 14.0, 8.0
-SHARING_RATE = 2.0  # Between cores, which may be on different dies.
+SHARING_RATE = 4.0  # Between cores, which may be on different dies.
 L3_BYTES = 6 << 20  # A tensor beyond this is taken to come from memory.
 USABLE_L2 = 0.6  # The share of the cache that can be held while the rest streams through.
 # Cycles.
@@ -43,19 +42,13 @@ class Schedule:
 
 @lru_cache(CACHE_SIZE)
 def best_schedule(stages: tuple[Stage, ...], hints: tuple[int, ...]) -> Schedule:
-    root = stages[-1].vectorised.nest
     tasks = _task_candidates(stages, hints)
-    cuts = [
-        spans.clip(Span(Variable("t", axis).expr, np.where(size == WHOLE, math.inf, size), size), extent)
-        for axis, (size, extent) in enumerate(zip(tasks.T[:, :, None], root.type.shape, strict=True))
-    ]
-    needed = spans.stage_spans(stages, cuts)
-    estimate = _Estimate(stages, needed, hints, len(tasks))
+    estimate = _Estimate(stages, tasks, hints)
     cycles = estimate.cycles
     if not all(extent.is_constant for stage in stages for extent in stage.vectorised.nest.extents):
         # Symbolic code must stay good when the sizes grow.
-        larger = _Estimate(stages, needed, tuple(max(4 * hint, 256) for hint in hints), len(tasks))
-        cycles = cycles + 0.3 * larger.cycles * estimate.arithmetic / larger.arithmetic
+        larger = _Estimate(stages, tasks, tuple(max(2 * hint, 64) for hint in hints))
+        cycles = cycles + 0.5 * larger.cycles * estimate.arithmetic / larger.arithmetic
     best = int(np.argmin(cycles))
 
     def pick(candidates: Any) -> Any:
@@ -88,7 +81,8 @@ def _task_candidates(stages: tuple[Stage, ...], hints: tuple[int, ...]) -> np.nd
             options = {option for option in options if option < size}
         else:
             options = {unit << shift for shift in range(13) if unit << shift <= max(4 * size, 256)}
-        sizes = np.array([WHOLE, *sorted(options, reverse=True)])
+        # A symbolic axis is left whole only if that is better, since it may grow without limit.
+        sizes = np.array([WHOLE, *sorted(options, reverse=True)] if extent.is_constant else [*sorted(options), WHOLE])
         counts = np.outer(counts, np.ceil(size / np.where(sizes == WHOLE, size, sizes))).ravel()
         tasks = np.column_stack([np.repeat(tasks, len(sizes), axis=0), np.tile(sizes, len(tasks))])
         # Those that cut the fewest axes are the likeliest to win.
@@ -101,12 +95,18 @@ def _task_candidates(stages: tuple[Stage, ...], hints: tuple[int, ...]) -> np.nd
 class _Estimate:
     """Cycles until the last thread is done, as a column with a row for each candidate."""
 
-    def __init__(self, stages: tuple[Stage, ...], needed: list[list[Span]], hints: tuple[int, ...], count: int) -> None:
+    def __init__(self, stages: tuple[Stage, ...], candidates: np.ndarray, hints: tuple[int, ...]) -> None:
         self.hints, self.target = hints, stages[-1].vectorised.target
         self.tiles: list[tuple[np.ndarray, np.ndarray]] = []
         self.footprints: list[list[Any]] = []
         self.arithmetic = 0.0
         shapes = [stage.vectorised.nest.type.shape for stage in stages]
+        sizes = spans.task_sizes(stages, list(candidates.T[:, :, None]), lambda size: size.evaluate(hints))
+        cuts = [
+            spans.clip(Span(Variable("t", axis).expr, np.where(size == WHOLE, math.inf, size), size), extent)
+            for axis, (size, extent) in enumerate(zip(sizes, shapes[-1], strict=True))
+        ]
+        needed = spans.stage_spans(stages, cuts)
         needed = [
             [spans.clip(*axis, self.measure) for axis in zip(*stage, strict=True)]
             for stage in zip(needed, shapes, strict=True)
@@ -124,7 +124,7 @@ class _Estimate:
         result = stages[-1].vectorised
         per_task += self._moving(written[-1], result.nest.type.size * result.nest.type.dtype.bytes, needed[-1])
         per_task += sum(written[:-1]) / 2e4  # Other things being equal, keep less.
-        self.cycles = np.zeros((count, 1)) + LAUNCH + self.rounds * per_task + BARRIER * (tasks > 1)
+        self.cycles = np.zeros((len(candidates), 1)) + LAUNCH + self.rounds * per_task + BARRIER * (tasks > 1)
 
     def measure(self, size: Expr) -> float:
         return float(size.evaluate(self.hints))
@@ -156,7 +156,9 @@ class _Estimate:
             if (total := self.measure(tensor.size) * tensor.dtype.bytes) < cache / 3:
                 size = np.minimum(size, total / self.rounds)  # It stays in the cache from task to task.
             if source == WEIGHT:
-                streamed = streamed + size
+                # Only a thread's first reading of a weight is from memory.
+                first = np.minimum(size, total / self.rounds)
+                streamed = streamed + first + (size - first) * MEMORY_RATE / L3_RATE
             else:
                 traffic = traffic + self._moving(size, tensor.size * tensor.dtype.bytes, read)
                 # Past its own share, a thread reads what other cores have just written.
@@ -169,4 +171,4 @@ class _Estimate:
             traffic = traffic / 2  # Much of it hides behind the arithmetic.
             arithmetic = arithmetic * (1 + 0.2 * np.clip(resident / cache - 1, 0, 1))
         traffic = traffic + shared / SHARING_RATE
-        return STAGE + np.maximum(arithmetic, streamed / MEMORY_RATE) + streamed / (4 * L3_RATE) + traffic
+        return STAGE + np.maximum(arithmetic, streamed / MEMORY_RATE) + streamed / (2.5 * L3_RATE) + traffic

@@ -58,7 +58,8 @@ class NestWriter:
             elif self.stream or any(i.data.index[0].stride(loop) is None for i in self.nest.term_loads):
                 tile[last], self.rolled = emitter.lanes, last
         self.segments = [
-            cut(emitter, span, tile[axis], axis == schedule.lanes) for axis, span in enumerate(self.ranges)
+            cut(emitter, span, tile[axis], axis == schedule.lanes, bool(nest.reduction) and axis < self.rank)
+            for axis, span in enumerate(self.ranges)
         ]
 
     def write(self) -> None:
@@ -70,7 +71,7 @@ class NestWriter:
         for segment in self.segments[axes[0]]:
 
             def step(counter: Expr, values: list[ir.Value], segment: Segment = segment) -> list[ir.Value]:
-                block = Block(segment.start + counter * segment.tile, segment.tile, segment.filled)
+                block = segment.block(self.emitter, counter)
                 return self._loops(axes[1:], tile | {axes[0]: block}, values, body)
 
             carried = (self._in_chains if axes[0] >= self.rank else self.emitter.loop)(segment.trips, step, carried)

@@ -7,25 +7,26 @@ runs on the thread `aicomp.thread`: after its producers if they are on one threa
 from mlir import ir
 
 from aicomp.dialects.types import set_attributes
-from aicomp.passes.cpu.task_writer import task_grid
+from aicomp.passes.cpu.task_writer import Tasks
 from aicomp.passes.lower.calls import calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
-from aicomp.passes.registry import define_pass, is_enabled
-from aicomp.symbolic import product
+from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
+from aicomp.target import CpuTarget
 
 EVERY_THREAD = -1
 MAX_WAVE = 8  # Calls. Memory is only reused between waves.
 
 
-def _is_one_task(kernel: KernelBody) -> bool:
+def _is_one_task(kernel: KernelBody, target: CpuTarget) -> bool:
     parts = [kernel.stages(result) for result in kernel.results]
-    return all(stages and product(task_grid(stages[-1])) == 1 for stages in parts)
+    return all(stages and Tasks(stages, target).count == 1 for stages in parts)
 
 
 @define_pass
 def place_barriers(module: ir.Operation) -> None:
     """Let independent kernels run side by side, with a barrier only where data crosses threads."""
-    serial = {name: _is_one_task(KernelBody(kernel)) for name, kernel in kernel_functions(module).items()}
+    target = cpu_target_of(module)
+    serial = {name: _is_one_task(KernelBody(kernel), target) for name, kernel in kernel_functions(module).items()}
     limit = MAX_WAVE if is_enabled(module, "elide-barriers") else 1
     for function in entry_points(module):
         calls = calls_in(function)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.passes.cpu.emitter import Emitter
-from aicomp.passes.cpu.segments import Block, NestSchedule, Range
+from aicomp.passes.cpu.segments import UNBOUNDED, Block, NestSchedule, Range
 from aicomp.symbolic import ZERO, Expr, ceil_divide, expr, product, round_up
 
 LINE_BYTES = 64
@@ -23,7 +23,7 @@ class Stream:
     load: Scalar
     slab: int  # Elements from one slab to the next.
     inner: tuple[tuple[int, Range, int], ...]  # The loops that run over one slab, with their ranges and steps.
-    steps: int  # Their iterations in all.
+    steps: Expr  # Their iterations in all.
     outer: tuple[int, Range, int]  # The loop from slab to slab.
     jump: int  # What to add after its last slab, to reach the first of the next time round.
 
@@ -34,20 +34,26 @@ class Stream:
     @property
     def is_dense(self) -> bool:
         """Whether it takes a prefetch in each step of the innermost loop, as a burst of them would stall."""
-        return self.slab / self.steps > self.line / 3
+        return not self.steps.is_constant or self.slab / self.steps.constant > self.line / 3
 
     def prefetch(self, emitter: Emitter, tile: Mapping[int, Block], count: int) -> None:
         """The part of the next slab that falls to `count` steps from the tile's origin."""
         progress, corner = ZERO, {loop: tile[n].origin if n in tile else ZERO for n, loop in enumerate(self.nest.loops)}
         for axis, span, step in self.inner:
-            progress = progress * ceil_divide(max(span.lengths or [1]), step) + (tile[axis].origin - span.start) // step
+            progress = progress * _trips(span, step) + (tile[axis].origin - span.start) // step
             corner[self.nest.loops[axis]] = span.start
         axis, span, step = self.outer
         is_last = (tile[axis].origin - span.start + step) // round_up(max(span.lengths or [1]), step)
-        pace = ceil_divide(self.slab * count, self.steps)
+        pace = ceil_divide(expr(self.slab * count), self.steps)
+        pace = pace if pace.is_constant else emitter.define(emitter.position(pace), UNBOUNDED)
         first = self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump + progress * pace // count
-        for number in range(ceil_divide(pace, self.line)):
+        for number in range(ceil_divide(pace.constant, self.line) if pace.is_constant else 1):
             emitter.prefetch(emitter.memories[self.load.data.operand], first + number * self.line)
+
+
+def _trips(span: Range, step: int) -> Expr:
+    """Never 0, since it is divided by."""
+    return expr(ceil_divide(max(span.lengths), step)) if span.lengths else span.length // step + 1
 
 
 def find_stream(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> Stream | None:
@@ -66,10 +72,8 @@ def find_stream(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> 
     if not (slab.is_constant and depth.is_constant and 1 <= slab.constant / (rows * depth.constant) <= SLACK):
         return None
     inner = [(axis, ranges[axis], schedule.tile[axis]) for axis in schedule.order if axis not in own]
-    inner = [loop for loop in inner if loop[1].lengths] + [
-        (n, ranges[n], 1) for n in range(rank, len(ranges)) if nest.extents[n] != 1
-    ]
-    steps = product(ceil_divide(max(span.lengths or [1]), step) for _, span, step in inner)
+    inner = inner + [(n, ranges[n], 1) for n in range(rank, len(ranges)) if nest.extents[n] != 1]
+    steps = product(_trips(span, step) for _, span, step in inner)
     if len(own) > 1 and span.lengths and (onwards := distance(own[-2], 1)).is_constant:
         jump = onwards.constant - slab.constant * ceil_divide(max(span.lengths), rows)
-    return Stream(nest, load, rows * depth.constant, tuple(inner), int(steps), (own[-1], span, rows), jump)
+    return Stream(nest, load, rows * depth.constant, tuple(inner), steps, (own[-1], span, rows), jump)

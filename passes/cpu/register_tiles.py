@@ -6,6 +6,7 @@ arrays of candidates, so that a whole search is a few NumPy operations.
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -20,7 +21,7 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import get_attribute
 from aicomp.passes.cpu.vectors import NO_LANES, lane_count, minor_axis
 from aicomp.passes.lower.work import SIMPLE, work
-from aicomp.symbolic import CACHE_SIZE
+from aicomp.symbolic import CACHE_SIZE, Expr
 from aicomp.target import CpuTarget
 
 LOAD = 0.5  # Cycles: two loads start in each.
@@ -29,10 +30,12 @@ LATENCY = 4.0  # Cycles until an accumulator can be added to again.
 LANE_SUM = 6.0  # Cycles to combine the lanes of a vector.
 TILE_OVERHEAD = 10.0  # Cycles to set a reduction's loops up and drain them.
 LOAD_PRESSURE = 0.15  # Loads never hide entirely behind the arithmetic.
+PANEL_RATE = 28.0  # Bytes per cycle that the L2 cache keeps up beside the arithmetic.
 PANEL_SPILL = 0.08  # The loss for each third of the L2 cache by which a panel is too large.
 DOT_FORM = 1.4  # With lanes along the reduction, both factors stream from the L2 cache.
 MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
 ALIASED_ROWS = 8  # Rows a multiple of 4 KiB apart fall into one set of the L1 cache, which has at least 8 ways.
+STENCIL_ROWS, STENCIL_WORK = 4, 30  # With more cycles of arithmetic than that, the loads hardly matter.
 LIGHT_ACCUMULATORS = 8  # Enough to hide the latency, where there is no reuse to be had from more.
 
 Tile = tuple[int, ...]
@@ -100,7 +103,9 @@ class Vectorised:
             step = np.maximum(np.maximum(arithmetic, loads), LATENCY) + LOAD_PRESSURE * loads + 0.25
             if nest.factors and 0 <= self.lanes < rank:
                 # A panel of vectors streams from the L2 cache, which must hold it and the next one.
-                panel = points([self.lanes]) * self.width * self.target.vector_bytes * math.prod(counts[rank:])
+                vectors = points([self.lanes]) * self.width
+                panel = vectors * self.target.vector_bytes * math.prod(counts[rank:])
+                step = np.maximum(step, vectors * self.target.vector_bytes / PANEL_RATE)
                 step = step * (1 + PANEL_SPILL * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
             elif nest.factors:
                 step = step * DOT_FORM
@@ -121,7 +126,7 @@ class Vectorised:
         """Tiles that fit the registers, as {loop: rows or vectors}."""
         nest, rank = self.nest, self.nest.type.rank
         if self.lanes == NO_LANES or not nest.reduction:
-            yield dict(enumerate(self.unroll)) | {self.lanes: 1}
+            yield (dict(enumerate(self.unroll)) or self._stencil_rows()) | {self.lanes: 1}
             return
         parallel = [axis for axis in range(rank) if nest.extents[axis] != 1 and axis != self.lanes]
         # Rows reuse what is loaded for one of the factors.
@@ -153,6 +158,19 @@ class Vectorised:
                 and (self.reduces_lanes or math.prod(heights) <= MAX_ROWS)
             ):
                 yield {self.lanes: count, **dict(zip(rows, heights, strict=True))}
+
+    def _stencil_rows(self) -> dict[int, int]:
+        """Where a map reads a tensor at several rows, neighbouring rows of its result share most of those loads."""
+        shifts: dict[int, set[Expr]] = defaultdict(set)
+        for load in self.nest.loads:
+            for position in load.data.index:
+                if (
+                    len(axes := list(self.nest.axes_of(position))) == 1
+                    and position.stride(self.nest.loops[axes[0]]) == 1
+                ):
+                    shifts[axes[0]].add(position)
+        rows = [axis for axis, found in shifts.items() if len(found) > 2 and axis != self.lanes]
+        return {max(rows): STENCIL_ROWS} if rows and work(self.nest.body) < STENCIL_WORK else {}
 
     def _heights(self, axis: int) -> range:
         nest, most = self.nest, MAX_ROWS

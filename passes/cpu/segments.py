@@ -8,10 +8,10 @@ from aicomp.dialects import scalar
 from aicomp.dialects.body import create
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter
-from aicomp.symbolic import ONE, Expr, expr
+from aicomp.symbolic import ONE, Expr, ceil_divide, expr
 
+UNBOUNDED = expr(1 << 62)  # The extent of a variable of which we know only that it is not negative.
 MAX_REMAINDERS = 2  # Each is a copy of the code. With more, the remainder is treated as unknown.
-SHORT_TILE = 4  # The rows that an unknown remainder is taken in, before single ones.
 
 
 class NestSchedule(NamedTuple):
@@ -36,6 +36,14 @@ class Segment(NamedTuple):
     trips: Expr
     tile: int
     filled: Expr | None = None  # For vectors, how many of the tile's iterations are real, unless all are.
+    last: Expr | None = None  # The latest that a tile may start.
+
+    def block(self, emitter: Emitter, counter: Expr) -> "Block":
+        origin = self.start + counter * self.tile
+        if self.last is not None:
+            earlier = emitter.integer("minsi", emitter.position(origin), emitter.position(self.last))
+            origin = emitter.define(earlier, UNBOUNDED)
+        return Block(origin, self.tile, self.filled)
 
 
 class Block(NamedTuple):
@@ -50,8 +58,11 @@ def static_range(length: Expr) -> Range:
     return Range(expr(0), length, frozenset([length.constant]) if length.is_constant else None)
 
 
-def cut(emitter: Emitter, span: Range, tile: int, has_lanes: bool) -> list[Segment]:
-    """Builds the trip counts too, so that they are symbols for the affine loops."""
+def cut(emitter: Emitter, span: Range, tile: int, has_lanes: bool, may_repeat: bool) -> list[Segment]:
+    """Builds the trip counts too, so that they are symbols for the affine loops.
+
+    With `may_repeat`, doing an iteration twice does no harm.
+    """
     start, length, lengths = span
     unit = emitter.lanes if has_lanes else 1
     whole = length // tile if lengths is None or max(lengths) >= tile else expr(0)
@@ -65,10 +76,13 @@ def cut(emitter: Emitter, span: Range, tile: int, has_lanes: bool) -> list[Segme
     elif has_lanes:
         for size in range(unit, tile + 1, unit):
             segments.append(Segment(start, _indicator(emitter, rest - (size - unit + 1), size - rest), size, rest))
+    elif may_repeat:  # The last tile moves back to fit, and only a range shorter than one tile goes row by row.
+        fits = _indicator(emitter, length - tile)
+        trips = emitter.define(emitter.position(fits * ceil_divide(length, tile)))
+        segments = [Segment(span.start, trips, tile, last=span.start + length - tile)]
+        segments.append(Segment(span.start, emitter.define(emitter.position((1 - fits) * length)), 1))
     else:
-        short = SHORT_TILE if tile > SHORT_TILE else 1
-        segments.append(Segment(start, rest // short, short))
-        segments.append(Segment(start + rest // short * short, rest % short, 1))
+        segments.append(Segment(start, rest, 1))
     segments = [segment for segment in segments if segment.trips]
     for segment in segments:
         emitter.position(segment.trips)

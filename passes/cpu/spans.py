@@ -15,7 +15,8 @@ import numpy as np
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Shape, Variable, expr, product
+from aicomp.passes.cpu.vectors import lane_count
+from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, round_up
 
 
 class Span(NamedTuple):
@@ -51,6 +52,33 @@ def clip(span: Span, extent: Expr, measure: Measure = at_most) -> Span:
         if covers.any()
         else span
     )
+
+
+def task_sizes(stages: Sequence[Stage], task: Sequence[Any], measure: Callable[[Expr], Any]) -> list[Any]:
+    """The size of a task along each axis of the result, from `aicomp.task`.
+
+    Where only the rows of a matrix are cut and their number is symbolic, the attribute is just the most that a task
+    may have: each call cuts them evenly, into a multiple of the number of threads.
+    """
+    root = stages[-1].vectorised
+    shape, threads = root.nest.type.shape, root.target.threads
+    if len(shape) != 2 or shape[0].is_constant:
+        return list(task)
+    (most, columns), rows, unit = task, measure(shape[0]), row_unit(stages)
+    adapts = (most >= unit) & (most % unit == 0) & (columns == 0)
+    if np.ndim(adapts) == 0:
+        return [
+            round_up(ceil_divide(rows, ceil_divide(rows, most * threads) * threads), unit) if adapts else most,
+            columns,
+        ]
+    evenly = round_up(ceil_divide(rows, ceil_divide(rows, np.maximum(most, 1) * threads) * threads), unit)
+    return [np.where(adapts, evenly, most), columns]
+
+
+def row_unit(stages: Sequence[Stage]) -> int:
+    """What an even cut is rounded up to."""
+    has_vectors = any(stage.vectorised.lanes == 0 or stage.vectorised.unroll for stage in stages)
+    return lane_count(stages[-1].vectorised.target) if has_vectors else 2
 
 
 def loop_spans(nest: Nest, result: Sequence[Span], measure: Measure = at_most) -> list[Span]:

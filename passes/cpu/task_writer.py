@@ -16,7 +16,7 @@ from aicomp.passes.cpu.assign_layouts import Arrangement
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.nest_writer import NestWriter
 from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.passes.cpu.segments import NestSchedule, Range, static_range
+from aicomp.passes.cpu.segments import UNBOUNDED, NestSchedule, Range, static_range
 from aicomp.passes.cpu.spans import Span, Stage
 from aicomp.passes.cpu.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack
@@ -34,12 +34,40 @@ class Memory:
         return self.buffer.at(position - start for position, start in zip(index, self.origin, strict=True))
 
 
-def task_grid(root: Generic) -> Shape:
-    """How many tasks there are along each axis of a kernel's result."""
-    shape, task = root.nest.type.shape, root.attributes.get("task")
-    if task is None or len(task) != len(shape):
-        raise IRError(root.operation, "needs `aicomp.task`, with a size for each axis: run fuse-kernels first")
-    return tuple(ceil_divide(extent, size) if size else expr(1) for extent, size in zip(shape, task, strict=True))
+class Tasks:
+    """How the stages behind one result of a kernel are cut into tasks."""
+
+    def __init__(self, generics: Sequence[Generic], target: CpuTarget) -> None:
+        numbers, root = {generic.result: number for number, generic in enumerate(generics)}, generics[-1]
+        self.shape, self.most = root.nest.type.shape, root.attributes.get("task")
+        if self.most is None or len(self.most) != len(self.shape) or min(self.most, default=0) < 0:
+            raise IRError(root.operation, "needs `aicomp.task`, with a size for each axis: run fuse-kernels first")
+        self.stages = [
+            Stage(Vectorised.of(generic, target), tuple(numbers.get(value, -1) for value in generic.inputs))
+            for generic in generics
+        ]
+        self.sizes = spans.task_sizes(self.stages, self.most, lambda size: size)
+        self.grid = [ceil_divide(n, size) if size else expr(1) for n, size in zip(self.shape, self.sizes, strict=True)]
+        self.count = product(self.grid)
+
+    def cuts(self, emitter: Emitter, task: ir.Value) -> tuple[list[Span], dict[tuple[Expr, int], Expr]]:
+        """One task's part of the result; and, by start and size, the spans that are shorter in this call."""
+        cuts, lengths = [], {}
+        positions = unflatten(emitter.define(task, self.count), self.grid)
+        for position, count, size, most, extent in zip(
+            positions, self.grid, self.sizes, self.most, self.shape, strict=True
+        ):
+            if count == 1:
+                cuts.append(spans.whole(extent))
+            elif size == most:
+                cuts.append(Span(emitter.define(emitter.position(position), count) * size, size, size))
+            else:
+                unit = spans.row_unit(self.stages)
+                cuts.append(
+                    Span(emitter.define(emitter.position(position * (size // unit)), UNBOUNDED) * unit, most, unit)
+                )
+                lengths[cuts[-1].start, most] = size
+        return cuts, lengths
 
 
 def write_task(
@@ -52,23 +80,12 @@ def write_task(
     hints: Sequence[int],
 ) -> Expr:
     """Gives the bytes of scratch memory that it uses."""
-    root, grid = stages[-1], task_grid(stages[-1])
-    cuts = []
-    for position, count, size, extent in zip(
-        unflatten(emitter.define(task, product(grid)), grid),
-        grid,
-        root.attributes["task"],
-        root.nest.type.shape,
-        strict=True,
-    ):
-        start = ZERO if count == 1 else emitter.define(emitter.position(position), count) * size
-        cuts.append(spans.whole(extent) if count == 1 else Span(start, size, size))
-    numbers = {stage.result: number for number, stage in enumerate(stages)}
-    sources = [tuple(numbers.get(value, -1) for value in stage.inputs) for stage in stages]
-    needed = spans.stage_spans([*map(Stage, [Vectorised.of(stage, target) for stage in stages], sources)], cuts)
+    tasks = Tasks(stages, target)
+    cuts, lengths = tasks.cuts(emitter, task)
+    needed = spans.stage_spans(tasks.stages, cuts)
 
     buffers = [_local_buffer(stage, part, emitter.lanes) for stage, part in zip(stages[:-1], needed, strict=False)]
-    last_reads = {source: number for number, read in enumerate(sources) for source in read}
+    last_reads = {source: number for number, stage in enumerate(tasks.stages) for source in stage.sources}
     offsets, total = pack({n: Lifetime(buffer.bytes, n, last_reads[n]) for n, buffer in enumerate(buffers)}, hints)
     memories = dict(memories)
     for number, buffer in enumerate(buffers):
@@ -79,7 +96,11 @@ def write_task(
         memories[stages[number].result] = Memory(view, buffer, tuple(span.start for span in needed[number]))
     for stage, part in zip(stages, needed, strict=True):
         with stage.operation.location, emitter.scope():
-            _write_stage(emitter, stage, part, memories)
+            ranges = [
+                _range(emitter, span, lengths.get((span.start, span.size), _size(span, extent)), extent)
+                for span, extent in zip(part, stage.nest.type.shape, strict=True)
+            ]
+            _write_stage(emitter, stage, ranges, memories)
     return total
 
 
@@ -95,9 +116,9 @@ def _local_buffer(stage: Generic, part: Sequence[Span], lanes: int) -> Buffer:
     return arrangement.buffer(Tensor(tuple(map(_size, part, tensor.shape)), tensor.dtype), lanes)
 
 
-def _range(emitter: Emitter, span: Span, extent: Expr) -> Range:
+def _range(emitter: Emitter, span: Span, size: Expr, extent: Expr) -> Range:
     """The iterations of the span that lie inside the tensor."""
-    start, size = span.start, _size(span, extent)
+    start = span.start
     inside = (extent - start - size).is_nonnegative()
     if start.is_nonnegative() and inside:
         return static_range(size)._replace(start=start)
@@ -119,22 +140,20 @@ def _range(emitter: Emitter, span: Span, extent: Expr) -> Range:
         lengths = frozenset(max(0, min(n + int(size), int(extent)) - max(n, 0)) for n in starts)
     if not start.is_nonnegative():
         step = int(span.step) or 1
-        start = (
-            emitter.define(emitter.integer("divui", first, emitter.position(step)), (extent + size) // step + 1) * step
-        )
+        start = emitter.define(emitter.integer("divui", first, emitter.position(step)), UNBOUNDED) * step
     return Range(start, emitter.define(length, size + 1), lengths)
 
 
-def _write_stage(emitter: Emitter, stage: Generic, part: Sequence[Span], memories: Mapping[ir.Value, Memory]) -> None:
+def _write_stage(
+    emitter: Emitter, stage: Generic, ranges: Sequence[Range], memories: Mapping[ir.Value, Memory]
+) -> None:
     nest, attributes = stage.nest, stage.attributes
     operands, result = [memories[value] for value in stage.inputs], memories[stage.result]
 
     def flatten(node: Scalar) -> Scalar | None:
-        return (
-            scalar.load(node.data.operand, node.dtype, [operands[node.data.operand].at(node.data.index)], *node.args)
-            if node.op == "load"
-            else None
-        )
+        if node.op != "load":
+            return None
+        return scalar.load(node.data.operand, node.dtype, [operands[node.data.operand].at(node.data.index)], *node.args)
 
     lanes, tile, order = attributes.get("lanes", NO_LANES), attributes.get("tile", ()), attributes.get("loops", ())
     fits = (
@@ -147,6 +166,5 @@ def _write_stage(emitter: Emitter, stage: Generic, part: Sequence[Span], memorie
             stage.operation, "needs `aicomp.loops`, and an `aicomp.tile` of whole vectors: run fuse-kernels first"
         )
     emitter.memories = [operand.memref for operand in operands]
-    ranges = [_range(emitter, span, extent) for span, extent in zip(part, nest.type.shape, strict=True)]
     schedule = NestSchedule(lanes, tile, order, attributes.get("prefetch"))
     NestWriter(emitter, nest.transform(flatten), schedule, ranges, result.memref, result.at(nest.type.index)).write()

@@ -23,12 +23,12 @@ from aicomp.dialects.types import set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.line_kernels import LINE_KERNELS, line_task_count, write_line_task
-from aicomp.passes.cpu.task_writer import Memory, task_grid, write_task
+from aicomp.passes.cpu.task_writer import Memory, Tasks, write_task
 from aicomp.passes.cpu.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass
-from aicomp.symbolic import Expr, product, upper_bound
+from aicomp.symbolic import Expr, upper_bound
 from aicomp.target import CpuTarget
 
 
@@ -80,7 +80,7 @@ def _lower_kernel(kernel: func.FuncOp, target: CpuTarget, hints: Sequence[int], 
             library |= emitter.library
         with ir.InsertionPoint.at_block_terminator(lowered.entry_block):
             arguments = list(lowered.arguments)
-            count = line_task_count(op, lanes) if op else product(task_grid(stages[-1]))
+            count = line_task_count(op, lanes) if op else Tasks(stages, target).count
             _share_out(Emitter(lanes, arguments[:sizes]), task, count, arguments)
     set_attributes(lowered.operation, scratch_bytes=upper_bound(scratch))
     kernel.erase()
