@@ -41,6 +41,7 @@ WEIGHT_CHANGES = [
     lambda model: model.load_state_dict(doubled(model)),
     lambda model: model.load_state_dict(doubled(model), assign=True),
     lambda model: model[0].weight.detach().numpy().fill(0.5),
+    lambda model: torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.randn(2, 2, 3, 3))),
     lambda model: model.share_memory(),
     lambda model: model[0].weight.data.neg_(),
 ]
@@ -115,7 +116,7 @@ def helper(x):
 def make_model():
     class Base(nn.Module):
         def finish(self, x):
-            return x + 1
+            return x.neg()
 
     class Model(Base):
         power = 1
@@ -155,6 +156,7 @@ CODE_CHANGES = {
     "code": lambda model, patch: patch.setattr(helper, "__code__", (lambda x: x - 4).__code__),
     "library function": lambda model, patch: patch.setattr(F, "relu", lambda x, inplace: x.abs()),
     "library method": lambda model, patch: patch.setattr(nn.ReLU, "forward", lambda self, x: x.abs()),
+    "method of tensors": lambda model, patch: patch.setattr(torch.Tensor, "neg", lambda x: x.abs()),
     "inherited method": lambda model, patch: setattr(type(model).__base__, "finish", lambda self, x: x - 9),
     "new override": lambda model, patch: setattr(type(model), "finish", lambda self, x: x - 9),
     "instance method": lambda model, patch: setattr(model, "finish", lambda x: x - 9),

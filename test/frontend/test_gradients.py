@@ -206,7 +206,6 @@ def _train_a_shard(rank, meeting):
 def test_distributed_data_parallel(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     code = "import runpy, sys; runpy.run_path(sys.argv[1])['_train_a_shard'](int(sys.argv[2]), sys.argv[3])"
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", code, __file__, rank, f"file://{tmp_path}/meeting"]) for rank in "01"
-    ]
+    command, meeting = [sys.executable, "-c", code, __file__], f"file://{tmp_path}/meeting"
+    ranks = [subprocess.Popen([*command, rank, meeting]) for rank in "01"]
     assert [rank.wait() for rank in ranks] == [0, 0]

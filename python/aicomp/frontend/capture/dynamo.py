@@ -64,6 +64,15 @@ class Captured:
     output: Any  # Dynamo's `OutputGraph`, with the guards.
     history: History
 
+    def release(self) -> None:
+        """Drops Dynamo's weak references to the model's tensors, which make `torch.utils.swap_tensors` fail."""
+        context = self.output.tracing_context
+        context.tensor_to_context.clear()
+        for mode in (context.fake_mode, getattr(self.output, "_old_fake_mode", context.fake_mode)):
+            mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
+        for node in placeholders(self.graph) if self.graph else ():
+            node.meta.pop("grapharg", None)
+
 
 def call(model: Any, args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)

@@ -71,6 +71,9 @@ class Translator:
         for table in private.HOOK_TABLES:
             self._expect(self._step("length", self._step("attribute", hooks, f"_global{table}")))
         names = {name for code in self._traced.values() for name in code.co_names}
+        tensor_class = self._step("attribute", self._step("module", None, "torch"), "Tensor")
+        for node in self._captured.graph.graph.find_nodes(op="call_method") if self._captured.graph else ():
+            self._expect_method(self._step("defines", tensor_class, node.target))
         if "get_fastpath_enabled" in names:
             attention = self._step("module", None, torch.backends.mha.__name__)
             self._expect(self._step("attribute", attention, "_is_fastpath_enabled"))

@@ -36,6 +36,8 @@ def compile_call(
         except (UntraceableError, steps.UnguardableError) as error:
             line = user_line(getattr(error, "stack_trace", None))
             raise NotWholeError(Fallback("the call as one graph", line, str(error))) from error
+        finally:
+            captured.release()
 
 
 def _compile(
