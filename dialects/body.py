@@ -102,6 +102,9 @@ class BodyWriter:
                 ir.Operation.create("cf.assert", [], [self.value(node.args[0])], {"msg": to_attribute(node.data.name)})
                 return self.value(node.args[1])
             case "guard":
+                for variable in sorted(node.variables):  # A `linalg.index` may not be inside the branch.
+                    if variable.kind == "d":
+                        self.position(variable.expr)
                 branch = ir.Operation.create("scf.if", [type], [self.value(node.args[0])], regions=2)
                 outer = self.known
                 for region, arm in zip(branch.regions, node.args[1:], strict=True):

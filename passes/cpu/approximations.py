@@ -105,6 +105,7 @@ def _wave(name: str, phase: float) -> Callable[[Scalar], Scalar]:
         r = _reduce(x, rounded - ROUNDER - phase, high, middle, math.pi - high - middle + math.sin(math.pi))
         sine = r * _polynomial(r * r, (1, -0.166666597, 0.00833306648, -0.000198096022, 2.60578076e-06))
         signed = (sine.bitcast(I32) ^ (rounded.bitcast(I32) << 31)).bitcast(F32)
+        signed = signed if phase else select(x.equals(0), x, signed)  # The reduction loses the sign of a zero.
         return apply("seldom", abs(x) > 1e5, apply(name, x), signed)
 
     return compute

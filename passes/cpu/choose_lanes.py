@@ -7,7 +7,7 @@ are packed weights if their source is constant.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from mlir import ir
@@ -20,6 +20,7 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, set_attributes, type_of
 from aicomp.passes.cpu.register_tiles import GATHER, Vectorised, best_tiles
 from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_stride, minor_axis
+from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import CACHE_SIZE, product
@@ -31,6 +32,7 @@ STRIDED = 0.3  # What a contraction loses when each step of its innermost loop i
 PACKING_LIMIT = 1 << 30  # Bytes of weights past which matrices are never held twice.
 WEIGHT_RATE = 6.0  # Bytes per cycle that one core draws from memory.
 REUSE = 24  # Rows that must share a panel of an input for packing it on each call to pay.
+RIVAL = 1.3  # A choice that costs more than this times the best is not worth measuring.
 ANY_AXIS = -1  # The minor axis of a tensor that is written one element at a time.
 
 
@@ -113,8 +115,12 @@ def _contiguous_loop(view: Nest, source: Buffer | int) -> int | None:
     return next((loop.number for loop in view.loops if position is not None and position.terms.get((loop,)) == 1), None)
 
 
+def _key(nest: Nest) -> str:
+    return f"lanes {name_of([nest])}"
+
+
 class Chooser:
-    def __init__(self, flow: Dataflow, target: CpuTarget, propagates: bool) -> None:
+    def __init__(self, flow: Dataflow, target: CpuTarget, propagates: bool, decisions: Decisions) -> None:
         self.flow, self.target = flow, target
         weight_bytes = sum(flow.measure(type_of(value).size) * type_of(value).dtype.bytes for value in flow.weights)
         self.may_pack = weight_bytes <= PACKING_LIMIT
@@ -124,6 +130,11 @@ class Chooser:
         for generic in flow.generics:
             costs = {choice: self._cost(generic, choice, propagates) for choice in self._choices(generic)}
             least = min(costs.values())
+            if generic.nest.factors and decisions.schedule is not None:
+                rivals = [choice.vectorised.lanes for choice, cost in costs.items() if cost < RIVAL * least]
+                options = ["free", *rivals] if len(rivals) > 1 else ["free"]
+                lanes = decisions.choose(partial(_key, generic.nest), options)
+                costs = {choice: cost for choice, cost in costs.items() if lanes in ("free", choice.vectorised.lanes)}
             self.costs[generic] = {choice: cost - least for choice, cost in costs.items()}
         for generic in reversed(flow.generics):
             readers = flow.consumers[generic.result] if propagates and generic.result not in flow.fixed else []
@@ -219,5 +230,7 @@ class Chooser:
 def choose_lanes(module: ir.Operation) -> None:
     """Choose each nest's vector loop, and so each tensor's contiguous axis; add the copies that this needs."""
     propagates = is_enabled(module, "propagate-layouts") and is_enabled(module, "joint")
+    decisions = Decisions(module)
     for function in functions(module):
-        Chooser(Dataflow(function), cpu_target_of(module), propagates).apply()
+        Chooser(Dataflow(function), cpu_target_of(module), propagates, decisions).apply()
+    decisions.save()

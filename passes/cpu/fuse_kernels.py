@@ -10,7 +10,10 @@ That is how attention's scores, or the wide middle of an MLP, never reach memory
     aicomp.prefetch   the operand that streams from memory
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from mlir import ir
 
@@ -18,10 +21,11 @@ from aicomp.dialects import graph
 from aicomp.dialects.function import functions, operations
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.types import set_attributes
-from aicomp.passes.cpu.kernel_cost import ACTIVATION, WEIGHT, Schedule, best_schedule
+from aicomp.passes.cpu.kernel_cost import ACTIVATION, WEIGHT, Schedule, best_schedules
 from aicomp.passes.cpu.register_tiles import Vectorised
 from aicomp.passes.cpu.spans import Stage
 from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.outline_kernels import layout_of
 from aicomp.passes.lower.regions import enclose
@@ -31,31 +35,37 @@ from aicomp.symbolic import ZERO, expr
 MAX_STAGES = 16  # Longer chains gain little, and fewer of them turn out equal.
 MAX_BETWEEN = 5  # Kernels between one and its post-dominator.
 BENEFIT_OF_DOUBT = 1.01  # The model does not see threads waiting for each other, which fusion also saves.
+ALTERNATIVES, CLOSE_CALL = 8, 0.15  # For tuning: how many tiles to offer, and how near a fusion must be to a tie.
 PREFETCH_BYTES = 32 << 10  # Less than this is in before a prefetch would have paid.
 
 
 @dataclass(eq=False)
 class Group:
     members: list[Generic]  # In order; the last gives the result.
-    schedule: Schedule
+    schedules: tuple[Schedule, ...]  # The best first.
     boundary: str = ""
+
+
+def _key(kind: str, members: list[Generic]) -> str:
+    return f"{kind} {name_of(member.nest for member in members)}"
 
 
 class Fuser:
     def __init__(self, flow: Dataflow, module: ir.Operation) -> None:
         self.flow, self.target, self.is_joint = flow, cpu_target_of(module), is_enabled(module, "joint")
+        self.decisions, self.prefetches = Decisions(module), is_enabled(module, "prefetch")
         self.positions = {generic: number for number, generic in enumerate(flow.generics)}
         self.vectorised = {generic: Vectorised.of(generic, self.target) for generic in flow.generics}
         self.groups = {generic: Group([generic], self._schedule([generic])) for generic in flow.generics}
 
-    def _schedule(self, members: list[Generic]) -> Schedule:
+    def _schedule(self, members: list[Generic]) -> tuple[Schedule, ...]:
         numbers = {member.result: number for number, member in enumerate(members)}
 
         def source(value: ir.Value) -> int:
             return numbers.get(value, WEIGHT if value in self.flow.constants else ACTIVATION)
 
         stages = tuple(Stage(self.vectorised[member], tuple(map(source, member.inputs))) for member in members)
-        return best_schedule(stages, self.flow.hints)
+        return best_schedules(stages, self.flow.hints, 1 if self.decisions.schedule is None else ALTERNATIVES)
 
     def fuse(self) -> None:
         flow = self.flow
@@ -88,29 +98,52 @@ class Fuser:
             return f"a kernel has at most {MAX_STAGES} stages"
         if not self.is_joint and any(member.nest.factors for member in members[:-1]):
             return "a contraction ends a kernel"
-        together, apart = self._schedule(members), sum(part.schedule.cycles for part in parts)
-        if self.is_joint and together.cycles > BENEFIT_OF_DOUBT * apart:
-            return f"fused with what follows, it would take {together.cycles / apart:.2f}x as long"
+        together = self._schedule(members)
+        ratio = together[0].cycles / sum(part.schedules[0].cycles for part in parts)
+        gains = ratio <= BENEFIT_OF_DOUBT or not self.is_joint
+        if not self.decisions.choose(
+            partial(_key, "fuse", members), [gains, not gains][: 1 + (abs(ratio - 1) < CLOSE_CALL)]
+        ):
+            return "the schedule says so" if gains else f"fused with what follows, it would take {ratio:.2f}x as long"
         self.groups.update(dict.fromkeys(members, Group(members, together, parts[-1].boundary)))
         return ""
 
-    def write(self, prefetches: bool) -> None:
+    def write(self) -> None:
         for group in dict.fromkeys(self.groups.values()):
-            root, schedule, stages = group.members[-1], group.schedule, {member.result for member in group.members}
-            for member, tile, footprints in zip(group.members, schedule.tiles, schedule.footprints, strict=True):
-                nest, order = member.nest, self._memory_order(member)
-                if nest.factors:
-                    # The larger factor is read once, by the outer loops, and the smaller stays in the cache.
-                    small, large = sorted(nest.factors, key=lambda factor: footprints[nest.operand_of(factor)])
-                    order.sort(key=lambda axis: (axis not in nest.axes_of(large), axis not in nest.axes_of(small)))
-                    operand = nest.operand_of(large)
-                    if prefetches and footprints[operand] >= PREFETCH_BYTES and member.inputs[operand] not in stages:
-                        set_attributes(member.operation, prefetch=operand)
-                set_attributes(member.operation, tile=tile, loops=order)
-            set_attributes(root.operation, task=schedule.task)
-            marks = {"constant": True} if root.result in self.flow.constants else {"boundary": group.boundary}
+            root, keys = group.members[-1], self._write_schedule(group)
+            marks: dict[str, Any] = (
+                {"constant": True} if root.result in self.flow.constants else {"boundary": group.boundary}
+            )
             anchor = ir.InsertionPoint.after(root.operation).ref_operation
-            enclose([part for member in group.members for part in member.parts], [root.result], anchor, **marks)
+            parts = [part for member in group.members for part in member.parts]
+            enclose(parts, [root.result], anchor, **marks, **({"decisions": keys} if keys else {}))
+
+    def _write_schedule(self, group: Group) -> list[str]:
+        """Gives the keys of the decisions in it."""
+        keys: list[str] = []
+
+        def choose(kind: str, options: Sequence[Any]) -> Any:
+            if group.members[-1].result in self.flow.constants:
+                return options[0]
+            return self.decisions.choose(partial(_key, kind, group.members), options, keys)
+
+        by_task = {schedule.task: schedule for schedule in group.schedules}
+        schedule, stages = by_task[choose("task", list(by_task))], {member.result for member in group.members}
+        set_attributes(group.members[-1].operation, task=schedule.task)
+        for number, (member, footprints) in enumerate(zip(group.members, schedule.footprints, strict=True)):
+            nest, order = member.nest, self._memory_order(member)
+            if nest.factors:
+                # The larger factor is read once, by the outer loops, and the smaller stays in the cache.
+                small, large = sorted(nest.factors, key=lambda factor: footprints[nest.operand_of(factor)])
+                if choose(f"outer factor {number} of", ["larger", "smaller"]) == "smaller":
+                    small, large = large, small
+                order.sort(key=lambda axis: (axis not in nest.axes_of(large), axis not in nest.axes_of(small)))
+                operand = nest.operand_of(large)
+                if self.prefetches and footprints[operand] >= PREFETCH_BYTES and member.inputs[operand] not in stages:
+                    set_attributes(member.operation, prefetch=operand)
+            tiles = schedule.tiles[number][: ALTERNATIVES if nest.factors else 1]
+            set_attributes(member.operation, tile=choose(f"tile {number} of", tiles), loops=order)
+        return keys
 
     def _memory_order(self, generic: Generic) -> list[int]:
         buffer, lanes = layout_of(generic.result), self.vectorised[generic].lanes
@@ -131,7 +164,8 @@ def fuse_kernels(module: ir.Operation) -> None:
         fuser = Fuser(Dataflow(function), module)
         if is_enabled(module, "fuse-reductions"):
             fuser.fuse()
-        fuser.write(is_enabled(module, "prefetch"))
+        fuser.write()
+        fuser.decisions.save()
         for op in filter(graph.is_graph_op, operations(function.entry_block)):
             anchor = ir.InsertionPoint.after(op).ref_operation
             enclose([op], [op.result], anchor, boundary="it has a kernel of its own")

@@ -36,12 +36,12 @@ CUTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16, 24, 28, 32, 48, 64, 96, 128, 256, 512, 
 class Schedule:
     cycles: float
     task: Tile
-    tiles: tuple[Tile, ...]
+    tiles: tuple[tuple[Tile, ...], ...]  # For each stage, the best first.
     footprints: tuple[tuple[float, ...], ...]  # The bytes of each stage's operands that one task reads.
 
 
 @lru_cache(CACHE_SIZE)
-def best_schedule(stages: tuple[Stage, ...], hints: tuple[int, ...]) -> Schedule:
+def best_schedules(stages: tuple[Stage, ...], hints: tuple[int, ...], count: int) -> tuple[Schedule, ...]:
     tasks = _task_candidates(stages, hints)
     estimate = _Estimate(stages, tasks, hints)
     cycles = estimate.cycles
@@ -49,17 +49,20 @@ def best_schedule(stages: tuple[Stage, ...], hints: tuple[int, ...]) -> Schedule
         # Symbolic code must stay good when the sizes grow.
         larger = _Estimate(stages, tasks, tuple(max(2 * hint, 64) for hint in hints))
         cycles = cycles + 0.5 * larger.cycles * estimate.arithmetic / larger.arithmetic
-    best = int(np.argmin(cycles))
 
-    def pick(candidates: Any) -> Any:
-        return np.broadcast_to(candidates, (len(tasks), 1))[best, 0]
+    def schedule(row: int) -> Schedule:
+        def pick(candidates: Any) -> Any:
+            return candidates[row if len(candidates) > 1 else 0] if np.ndim(candidates) == 2 else candidates
 
-    return Schedule(
-        float(pick(cycles)),
-        tuple(map(int, tasks[best])),
-        tuple(tuple(map(int, tiles[pick(choice)])) for tiles, choice in estimate.tiles),
-        tuple(tuple(float(pick(size)) for size in sizes) for sizes in estimate.footprints),
-    )
+        ranked = [tiles[np.argsort(pick(costs), kind="stable")].tolist() for tiles, costs in estimate.tiles]
+        return Schedule(
+            float(cycles[row, 0]),
+            tuple(tasks[row].tolist()),
+            tuple(tuple(map(tuple, tiles)) for tiles in ranked),
+            tuple(tuple(np.asarray(pick(size)).item() for size in sizes) for sizes in estimate.footprints),
+        )
+
+    return tuple(map(schedule, np.argsort(cycles[:, 0], kind="stable")[:count]))
 
 
 def _task_candidates(stages: tuple[Stage, ...], hints: tuple[int, ...]) -> np.ndarray:
@@ -123,8 +126,10 @@ class _Estimate:
         )
         result = stages[-1].vectorised
         per_task += self._moving(written[-1], result.nest.type.size * result.nest.type.dtype.bytes, needed[-1])
-        per_task += sum(written[:-1]) / 2e4  # Other things being equal, keep less.
-        self.cycles = np.zeros((len(candidates), 1)) + LAUNCH + self.rounds * per_task + BARRIER * (tasks > 1)
+        first_touch = sum(written[:-1]) / (2 * L3_RATE)  # Other kernels have pushed the scratch memory out.
+        self.cycles = (
+            np.zeros((len(candidates), 1)) + LAUNCH + first_touch + self.rounds * per_task + BARRIER * (tasks > 1)
+        )
 
     def measure(self, size: Expr) -> float:
         return float(size.evaluate(self.hints))
@@ -139,7 +144,7 @@ class _Estimate:
         loops = spans.loop_spans(nest, part, self.measure)
         tiles, least = best_tiles(stage.vectorised, tuple(extent.evaluate(self.hints) for extent in nest.extents))
         by_tile = np.atleast_2d(stage.vectorised.cycles([span.size for span in loops], tiles))
-        self.tiles.append((tiles, by_tile.argmin(axis=1)[:, None]))
+        self.tiles.append((tiles, by_tile))
         self.arithmetic += least
         arithmetic = by_tile.min(axis=1)[:, None]
 

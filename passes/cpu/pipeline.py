@@ -16,6 +16,7 @@ from aicomp.passes.cpu.fuse_kernels import fuse_kernels
 from aicomp.passes.cpu.place_barriers import place_barriers
 from aicomp.passes.cpu.split_reductions import split_reductions
 from aicomp.passes.cpu.tile_and_vectorize import tile_and_vectorize
+from aicomp.passes.cpu.update_in_place import update_in_place
 from aicomp.passes.cpu.winograd import winograd
 from aicomp.passes.graph.decompose import decompose
 from aicomp.passes.graph.decompose_attention import decompose_attention
@@ -63,7 +64,7 @@ STAGES: dict[str, list[Pass]] = {
             merge_siblings,
         ),
     ],
-    "linalg": [outline_kernels, split_prepare, place_barriers, plan_memory],
+    "linalg": [outline_kernels, split_prepare, place_barriers, update_in_place, plan_memory],
     "affine": [tile_and_vectorize],
     "llvm": [
         build_entry,

@@ -23,6 +23,7 @@ from aicomp.dialects.types import loop_index, tensor, type_of
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.choose_lanes import WEIGHT_RATE
 from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.decisions import Decisions
 from aicomp.passes.lower.graph_to_linalg import Source
 from aicomp.passes.lower.work import SIMPLE
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
@@ -90,7 +91,7 @@ def _transform(
     return pick(apply(*[pick(apply(*[element(i, j) for i in range(side)]), row) for j in range(side)]), column)
 
 
-def _choose(op: Op, hints: Sequence[int], lanes: int) -> Algorithm | None:
+def _choose(op: Op, hints: Sequence[int], lanes: int, decisions: Decisions) -> Algorithm | None:
     source, weight = map(type_of, op.operands)
     plain = op["strides"] == op["dilations"] == (1, 1) and weight.shape[1:] == (source.shape[1], 3, 3)
     if not plain or source.dtype != DType.float32 or not all(size.is_constant for size in op.type.shape[1:]):
@@ -104,9 +105,10 @@ def _choose(op: Op, hints: Sequence[int], lanes: int) -> Algorithm | None:
         transforms = tiles * (math.ceil(channels / lanes) + math.ceil(filters / lanes)) * transform_cycles
         return float(max(products, 4 * points * channels * filters / WEIGHT_RATE) + transforms)
 
-    costs = {a: cycles(a.outputs, (a.outputs + 2) ** 2, a.transform_cycles) for a in ALGORITHMS}
-    best = min(costs, key=costs.__getitem__)
-    return best if costs[best] * GAIN < cycles(1, 9, 0) else None
+    named = {f"F({algorithm.outputs},3)": algorithm for algorithm in ALGORITHMS}
+    costs = {name: GAIN * cycles(a.outputs, (a.outputs + 2) ** 2, a.transform_cycles) for name, a in named.items()}
+    costs["direct"] = cycles(1, 9, 0)
+    return named.get(decisions.choose(lambda: f"algorithm {source} to {op.type}", sorted(costs, key=costs.__getitem__)))
 
 
 def _lower(op: Op, algorithm: Algorithm, sizes: Sequence[ir.Value]) -> ir.Value:
@@ -151,13 +153,15 @@ def _lower(op: Op, algorithm: Algorithm, sizes: Sequence[ir.Value]) -> ir.Value:
 def winograd(module: ir.Operation) -> None:
     """Lower the 3x3 convolutions that gain by it to Winograd's algorithm."""
     hints, lanes = size_hints(module), lane_count(cpu_target_of(module))
+    decisions = Decisions(module)
     for function in functions(module) if is_enabled(module, "split-prepare") else ():
         steady = {value for value, port in input_ports(function) if port.is_weight}
         for operation in operations(function.entry_block):
             if steady.issuperset(operation.operands):
                 steady.update(operation.results)
             elif operation.name == "graph.conv" and operation.operands[1] in steady:
-                if algorithm := _choose(op := Op(operation), hints, lanes):
+                if algorithm := _choose(op := Op(operation), hints, lanes, decisions):
                     with ir.InsertionPoint(operation), operation.location:
                         op.result.replace_all_uses_with(_lower(op, algorithm, size_arguments(function)))
                     operation.erase()
+    decisions.save()

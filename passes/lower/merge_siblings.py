@@ -7,7 +7,7 @@ Kernels that read the same tensor, and not each other, become one launch with se
 from mlir import ir
 
 from aicomp.dialects.function import functions, input_ports, operations
-from aicomp.dialects.types import get_attribute
+from aicomp.dialects.types import get_attribute, set_attributes
 from aicomp.passes.lower.dataflow import captured_values
 from aicomp.passes.lower.regions import REGION, body_of, enclose, yielded
 from aicomp.passes.registry import define_pass
@@ -21,6 +21,8 @@ def _merge(siblings: list[ir.Operation]) -> None:
     outer = [value for region in siblings for value in region.results]
     boundaries = dict.fromkeys(get_attribute(region, "boundary", "") for region in siblings)
     merged = enclose(members, results, siblings[0], boundary="; ".join(filter(None, boundaries)))
+    if decisions := [key for region in siblings for key in get_attribute(region, "decisions", ())]:
+        set_attributes(merged, decisions=decisions)
     for old, new in zip(outer, merged.results, strict=True):
         old.replace_all_uses_with(new)
     for region in siblings:

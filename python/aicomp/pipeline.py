@@ -7,23 +7,27 @@ import itertools
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from mlir import ir
 
 from aicomp.dialects.function import verify_graph
+from aicomp.dialects.types import set_attributes
 from aicomp.errors import CompileError
 from aicomp.optimisations import check_names
 from aicomp.passes.registry import Pass, configure
 from aicomp.runtime.program import Program
-from aicomp.target import CpuTarget, Target
+from aicomp.target import Target
+
+Schedule = Mapping[str, Any] | None  # See passes/decisions.py.
 
 
-def _back_end(device: str) -> ModuleType:
-    return import_module(f"aicomp.passes.{'cpu' if device == 'cpu' else 'gpu'}.pipeline")
+def _back_end(target: str) -> ModuleType:
+    return import_module(f"aicomp.passes.{'cpu' if target.startswith('cpu') else 'gpu'}.pipeline")
 
 
 def named_pipelines(device: str = "cpu") -> dict[str, list[Pass]]:
@@ -37,31 +41,40 @@ def named_pipelines(device: str = "cpu") -> dict[str, list[Pass]]:
 PIPELINES = named_pipelines()
 
 
-def lower_module(module: ir.Module, target: Target, stage: str, disable: frozenset[str] = frozenset()) -> str:
+def lower_module(
+    module: ir.Module, target: Target, stage: str, disable: frozenset[str] = frozenset(), schedule: Schedule = None
+) -> str:
     """The text of the module at a stage."""
-    back_end = _back_end("cpu" if isinstance(target, CpuTarget) else "cuda")
+    back_end = _back_end(target.name)
     if stage not in (*back_end.STAGES, "asm"):
         raise CompileError(f"unknown stage {stage!r}: {target.name} has {', '.join(back_end.STAGES)} and asm")
     with module.context, ir.Location.unknown():
-        if stage in _run(module.operation, target, back_end, disable):
+        if stage in run_stages(module, target, disable, schedule):
             return str(module)
         return str(back_end.assembly(module.operation))
 
 
-def compile_module(module: ir.Module, target: Target, disable: frozenset[str] = frozenset()) -> Program:
-    back_end = _back_end("cpu" if isinstance(target, CpuTarget) else "cuda")
+def compile_module(
+    module: ir.Module, target: Target, disable: frozenset[str] = frozenset(), schedule: Schedule = None
+) -> Program:
     with module.context, ir.Location.unknown():
-        for stage in _run(module.operation, target, back_end, disable):
+        for stage in run_stages(module, target, disable, schedule):
             if stage == "linalg":
-                finish = back_end.describe(module.operation)
+                finish = _back_end(target.name).describe(module.operation)
         program: Program = finish(module.operation)
         return program
 
 
-def _run(module: ir.Operation, target: Target, back_end: ModuleType, disable: frozenset[str]) -> Iterator[str]:
-    """Gives the name of each stage as the module reaches it."""
+def run_stages(module: ir.Module, target: Target, disable: frozenset[str], schedule: Schedule) -> Iterator[str]:
+    """Gives the name of each stage as the module reaches it. The caller must have entered its context."""
     check_names(disable)
-    configure(module, target, disable)
+    configure(module.operation, target, disable)
+    if schedule is not None:
+        set_attributes(module.operation, schedule=dict(schedule))
+    return _run(module.operation, _back_end(target.name), disable)
+
+
+def _run(module: ir.Operation, back_end: ModuleType, disable: frozenset[str]) -> Iterator[str]:
     folder = None
     if root := os.environ.get("AICOMP_DUMP_DIR"):
         os.makedirs(root, exist_ok=True)
