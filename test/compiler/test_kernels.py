@@ -1,0 +1,102 @@
+"""The tiles of each family of processors, with their tails, against eager."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import Phase, example, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import aicomp
+from compiler.random_graphs import TARGETS
+
+pytestmark = pytest.mark.parametrize("target", TARGETS)
+
+# Each example is a compilation, so there are few, and a failing one is not shrunk.
+seeded = settings(
+    max_examples=4, deadline=None, derandomize=True, database=None, phases=[Phase.explicit, Phase.generate]
+)
+sizes = st.integers(1, 100)
+
+
+def assert_matches(actual, expected):
+    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=3e-5 * scale, equal_nan=True)
+
+
+def check(model, target, *calls):
+    fast = aicomp.compile(model, fallback=False, target=target)
+    for arguments in calls:
+        actual, expected = fast(*arguments), model(*arguments)
+        for pair in zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]:
+            assert_matches(*pair)
+    return fast
+
+
+@seeded
+@given(rows=sizes, columns=sizes, depth=sizes, batch=st.integers(1, 3), transposed=st.booleans())
+@example(rows=67, columns=131, depth=259, batch=1, transposed=False)
+def test_matmul(target, rows, columns, depth, batch, transposed):
+    right = torch.randn(columns, depth).T if transposed else torch.randn(depth, columns)
+    check(
+        lambda x, y, bias: (x @ y + bias).relu(), target, (torch.randn(batch, rows, depth), right, torch.randn(columns))
+    )
+
+
+def test_one_program_takes_every_remainder_of_its_tiles(target):
+    calls = [(torch.randn(rows, 19), torch.randn(19, 72 - rows)) for rows in range(2, 71)]
+    torch._dynamo.mark_dynamic(calls[40][0], 0)
+    torch._dynamo.mark_dynamic(calls[40][1], 1)
+    fast = check(lambda x, y: (x @ y).softmax(1), target, calls[40], *calls)
+    assert aicomp.explain(fast).compilations == 1
+
+
+@seeded
+@given(
+    channels=st.integers(1, 20),
+    filters=st.integers(1, 40),
+    image=st.tuples(st.integers(5, 23), st.integers(5, 23)),
+    window=st.sampled_from([1, 2, 3]),
+    stride=st.integers(1, 2),
+    padding=st.integers(0, 2),
+    dilation=st.integers(1, 2),
+    groups=st.sampled_from([1, 1, 3]),
+)
+@example(channels=1, filters=1, image=(13, 19), window=3, stride=2, padding=1, dilation=1, groups=35)
+def test_convolution(target, channels, filters, image, window, stride, padding, dilation, groups):
+    model = nn.Conv2d(channels * groups, filters * groups, window, stride, padding, dilation, groups)
+    check(model, target, (torch.randn(2, channels * groups, *image),))
+
+
+def test_winograd_keeps_infinities_and_nans_where_eager_has_them(target):
+    model, x = nn.Sequential(nn.Conv2d(67, 70, 3, padding=1), nn.ReLU()), torch.randn(1, 67, 27, 30)
+    assert "NOT_FINITE" in aicomp.lower(model, (x,), target, "fused"), "these sizes no longer use Winograd's algorithm"
+    spoilt = [x.clone() for _ in range(3)]
+    spoilt[0][0, 5, 9, 13], spoilt[1][0, 66, 26, 29], spoilt[2][0, 0, 0, 0] = math.inf, math.nan, -math.inf
+    check(model, target, (x,), *[(image,) for image in spoilt], (x,))
+
+
+@seeded
+@given(shape=st.tuples(sizes, st.integers(1, 9), sizes), axes=st.sets(st.integers(0, 2), min_size=1).map(sorted))
+@example(shape=(3, 5, 259), axes=[2])
+def test_reductions(target, shape, axes):
+    """The lanes past a tail's end must not count: zeros would spoil these maxima and minima."""
+    check(lambda x: (x.sum(axes), x.amin(axes), (-x).amax(axes)), target, (torch.rand(shape) + 1,))
+
+
+def test_tails_of_narrow_and_wide_types(target):
+    def double(*tensors):
+        return [x + x for x in tensors]
+
+    tensors = [torch.randint(-100, 100, (3, 37)).to(d) for d in (torch.int8, torch.bfloat16, torch.half, torch.double)]
+    actual = aicomp.compile(double, fallback=False, target=target)(*tensors)
+    torch.testing.assert_close(actual, double(*tensors), rtol=0, atol=0)
+
+
+def test_attention_with_tails(target):
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+    check(attend, target, [torch.randn(1, 3, 45, 20) for _ in range(3)])

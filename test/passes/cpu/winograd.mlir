@@ -1,0 +1,38 @@
+// RUN: aicomp-opt %s --target=cpu:znver4 --threads=2 --winograd | FileCheck %s
+
+!image = tensor<1x128x28x28xf32>
+!filters = tensor<128x128x3x3xf32>
+
+// Two transforms, a product over channels alone, and a transform back that checks its result.
+// CHECK-LABEL: @wide
+// CHECK-COUNT-2: linalg.generic {{.*}}aicomp.unroll
+// CHECK: linalg.generic {{.*}}"parallel", "reduction"]
+// CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<1x128x28x28xf32>) {{.*}}aicomp.unroll
+// CHECK: cf.assert {{.*}}"NOT_FINITE"
+// CHECK-NOT: graph.conv
+func.func @wide(%x: !image, %w: !filters {aicomp.weight}) -> !image {
+  %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>} : (!image, !filters) -> !image
+  return %y : !image
+}
+
+// CHECK-LABEL: @filters_change_with_each_call
+// CHECK-NEXT: graph.conv
+func.func @filters_change_with_each_call(%x: !image, %w: !filters) -> !image {
+  %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>} : (!image, !filters) -> !image
+  return %y : !image
+}
+
+// CHECK-LABEL: @dilated
+// CHECK-NEXT: graph.conv
+func.func @dilated(%x: !image, %w: !filters {aicomp.weight}) -> !image {
+  %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 2, 2>, dilations = array<i64: 2, 2>} : (!image, !filters) -> !image
+  return %y : !image
+}
+
+// The transforms would cost more than the products that they save.
+// CHECK-LABEL: @one_channel
+// CHECK-NEXT: graph.conv
+func.func @one_channel(%x: tensor<1x1x28x28xf32>, %w: tensor<128x1x3x3xf32> {aicomp.weight}) -> !image {
+  %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>} : (tensor<1x1x28x28xf32>, tensor<128x1x3x3xf32>) -> !image
+  return %y : !image
+}
