@@ -63,7 +63,7 @@ def device_microseconds(*runs) -> list[float]:
 
 def _time_kernels() -> None:
     def beside(name, function, inputs, peer, share=1.0):
-        fast = aicomp.compile(function, fallback=False)
+        fast = aicomp.compile(function, fallback=False, target="cuda")
         torch.testing.assert_close(fast(*inputs), function(*inputs), rtol=2e-2, atol=2e-2)
         ours, theirs = device_microseconds(lambda: fast(*inputs), peer)
         print(f"{name:28}{ours:8.1f} us, {theirs * share / ours:.0%} of its peer's rate ({theirs:.1f} us)", flush=True)
@@ -102,7 +102,9 @@ def _measure(name: str, dtype: str, batch: int, peers: list[str]) -> dict[str, d
         return time_block(*arguments)
 
     compare.block_median_ms = time_in_turn
-    compare.ENGINES["aicomp"] = lambda model, inputs: compare.eager(aicomp.compile(model, fallback=False), inputs)
+    compare.ENGINES["aicomp"] = lambda model, inputs: compare.eager(
+        aicomp.compile(model, fallback=False, target="cuda"), inputs
+    )
     options = argparse.Namespace(device="cuda", dtype=dtype, batch=batch, engines=["aicomp", *peers], rounds=1)
     torch.set_num_threads(1)
     try:

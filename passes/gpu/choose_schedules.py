@@ -92,14 +92,19 @@ def _choose_map(kernel: Kernel, target: CudaTarget) -> MapSchedule:
         return MapSchedule(width, max(THREADS, 8 * slices), slices=slices)
     while width > 2 and size // width < plenty // 2 and work(*nest.roots) * kernel.measure(length) > 8:
         width //= 2  # A small kernel ends soonest with little in each thread.
-    if load is not None and len(order) > 1 and kernel.pitch(kernel.offset(load), nest.loops[order[-1]]) >= 8:
+    if (
+        not is_flat
+        and load is not None
+        and len(order) > 1
+        and kernel.pitch(kernel.offset(load), nest.loops[order[-1]]) >= 8
+    ):
         across = kernel.order(
             kernel.offset(load), nest.extents, [axis for axis in order if axis in nest.axes_of(load)]
         )[-1]
         if across != order[-1]:
             return MapSchedule(width, THREADS, across=across)
     most = size // width // plenty
-    if stencil := _choose_stencil(step, order[:-1], most):
+    if not is_flat and (stencil := _choose_stencil(step, order[:-1], most)):  # A flat vector may span two rows.
         return MapSchedule(width, THREADS, *stencil)
     return MapSchedule(width, THREADS, 1 if most < 8 or nest.reduction else 4 if width < 4 else 2, NO_AXIS)
 

@@ -15,6 +15,7 @@ from aicomp.passes.gpu.generate_kernels import generate_kernels
 from aicomp.passes.gpu.group_kernels import group_kernels
 from aicomp.passes.gpu.hoist_shortcuts import hoist_shortcuts
 from aicomp.passes.gpu.kernel import Kernel, long_axes, read_kernel
+from aicomp.passes.gpu.kernels.maps import NO_AXIS
 from aicomp.passes.gpu.lay_out_tensors import lay_out_tensors
 from aicomp.passes.gpu.narrow_intermediates import narrow_intermediates
 from aicomp.passes.gpu.overlap_launches import overlap_launches
@@ -160,7 +161,10 @@ def _results(kernel: Kernel) -> str:
 
 
 def _tiles(schedule: tuple[dict[str, Any], ...]) -> str:
+    def unused(name: str) -> int:
+        return NO_AXIS if name in ("repeat_axis", "across") else 0
+
     def sizes(entry: dict[str, Any]) -> str:
-        return " ".join(f"{name}={value}" for name, value in entry.items() if name != "kind" and value > 0)
+        return " ".join(f"{name}={value}" for name, value in entry.items() if name != "kind" and value != unused(name))
 
     return "; ".join(f"{entry['kind']} {sizes(entry)}" for entry in schedule)

@@ -51,6 +51,10 @@ def test_stencil_shares_loads_between_rows(matches):
     assert "repeats=8" in schedule
 
 
+def test_vectors_that_span_rows_reach_the_last_element(matches):
+    matches(lambda x: (x + 1, x.new_ones(130, 17).tril(2)), (torch.randn(3),), multiprocessors=1)
+
+
 def test_pools_and_depthwise_convolution(matches):
     model = nn.Sequential(nn.Conv2d(16, 16, 3, 2, 1, groups=16), nn.MaxPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(1))
     matches(model, (torch.randn(2, 16, 28, 28).to(memory_format=torch.channels_last),), multiprocessors=1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from aicomp.errors import CompileError
+from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend import private
 from aicomp.runtime.program import Program
 from aicomp.target import CHIPS, CudaTarget, Target, parse_target
@@ -74,6 +74,8 @@ def target_for(device: torch.device, name: str | None) -> Target:
     """The target that the user named, or else the device's own."""
     if name is not None and name.partition(":")[0] != device.type:
         raise CompileError(f"target={name!r} cannot run on tensors that are on {device}; move them, or leave it out")
+    if name is None and device.type == "cuda":
+        raise UnsupportedError('the CUDA kernels have not yet run on a GPU, so they are used only with target="cuda"')
     if name in (None, device.type):
         name = device_for(device).default_target
     if isinstance(target := parse_target(str(name), torch.get_num_threads()), CudaTarget):
