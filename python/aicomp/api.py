@@ -3,24 +3,24 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any
 
 from aicomp.frontend.module import dispatcher_of, wrap
-from aicomp.frontend.options import Options
+from aicomp.frontend.options import Options, Schedule
 from aicomp.frontend.report import FallbackWarning, Report
 
 __all__ = ["FallbackWarning", "compile", "explain", "lower"]
 
-Model = TypeVar("Model", bound=Callable[..., Any])
 
-
-@overload
-def compile(model: Model, *, fallback: bool = ..., target: str | None = ..., disable: Iterable[str] = ...) -> Model: ...
-@overload
 def compile(
-    model: str | os.PathLike[str], *, fallback: bool = ..., target: str | None = ..., disable: Iterable[str] = ...
-) -> Any: ...
-def compile(model: Any, *, fallback: bool = True, target: str | None = None, disable: Iterable[str] = ()) -> Any:
+    model: Callable[..., Any] | str | os.PathLike[str],
+    *,
+    fallback: bool = True,
+    target: str | None = None,
+    disable: Iterable[str] = (),
+    tune: bool | float = False,
+    schedule: Schedule | None = None,
+) -> Any:
     """A module or function that acts like `model`, and is compiled when it is first called.
 
     A compiled module shares the original's weights, attributes and hooks.
@@ -30,8 +30,10 @@ def compile(model: Any, *, fallback: bool = True, target: str | None = None, dis
         fallback: Whether what cannot be compiled runs in PyTorch. If not, it raises `UnsupportedError`.
         target: A processor to compile for, such as "cpu:haswell". By default, the one that the tensors are on.
         disable: The names of optimisations to leave out.
+        tune: Whether to search, by measuring, for faster schedules; or the seconds to search for. CPU only.
+        schedule: What `explain(fast).schedule` gave after tuning, or a JSON file of it, to use without searching.
     """
-    options = Options.checked(fallback=fallback, target=target, disable=disable)
+    options = Options.checked(fallback, target, disable, tune, schedule)
     if isinstance(model, str | os.PathLike):
         if importlib.util.find_spec("onnx") is None:
             raise ModuleNotFoundError("compiling an ONNX file needs the onnx package: pip install onnx", name="onnx")
@@ -57,6 +59,7 @@ def lower(
     stage: str = "linalg",
     *,
     disable: Iterable[str] = (),
+    schedule: Schedule | None = None,
 ) -> str:
     """The IR of `model(*inputs)` at one stage, as text. Nothing runs, so the target need not be present.
 
@@ -66,6 +69,7 @@ def lower(
         target: "cpu", "cpu:<LLVM processor>", "cuda" or "cuda:<chip>".
         stage: "graph", "linalg", "affine" (CPU) or "gpu" (CUDA), "llvm" or "asm".
         disable: The names of optimisations to leave out.
+        schedule: A schedule from tuning.
     """
     from aicomp.frontend.capture.lower import lower_call
 
@@ -73,7 +77,7 @@ def lower(
     if not isinstance(inputs, tuple | list):
         raise TypeError(f"inputs must be a tuple of the model's arguments, such as (x,), not a {type(inputs).__name__}")
     model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
-    return lower_call(model, tuple(inputs), Options.checked(target=target, disable=disable), stage)
+    return lower_call(model, tuple(inputs), Options.checked(target=target, disable=disable, schedule=schedule), stage)
 
 
 def _require_model(model: Any, function: str) -> None:

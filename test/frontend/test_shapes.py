@@ -56,6 +56,13 @@ def test_size_that_the_compiler_fixes_is_guarded(same, has_break):
         same(fast(x, width), function(x, width))
 
 
+def test_operator_that_asks_for_plain_sizes(same):
+    fast = aicomp.compile(F.cross_entropy, fallback=False)
+    for rows in (3, 4, 5):
+        args = torch.randn(rows, 6), torch.randint(6, (rows,))
+        same(fast(*args), F.cross_entropy(*args))
+
+
 def test_integer_argument(same):
     fast, x = aicomp.compile(lambda x, n: (x * n, n + 1), fallback=False), torch.randn(3)
     for number in (2, 3, 4, 0, -7, 1, 100):

@@ -36,11 +36,15 @@ _shared_journal = Journal()
 
 def backend(module: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None) -> Runner:
     """`torch.compile(model, backend="aicomp", options={...})` takes the options of `aicomp.compile`."""
+    return _compile_graph(module, examples, Options.checked(**options or {}))
+
+
+def _compile_graph(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Runner:
     start, call = time.perf_counter(), _call.get()
     is_on_cpu = all(example.is_cpu for example in examples if isinstance(example, Tensor))
     repairs.guard_what_dynamo_assumes(tuple if is_on_cpu else devices.precision_settings)
     with progress.showing("a graph"):
-        graph = _Graph(module, examples, Options.checked(**options or {}))
+        graph = _Graph(module, examples, options)
     if call:
         call.journal.history.append(Compilation(call.reason, graph.inputs, time.perf_counter() - start))
         call.reason = _Call.reason
@@ -71,7 +75,7 @@ class FrameRunner:
 @cache
 def _backend_for(options: Options) -> Callable[..., Runner]:
     """Dynamo keeps a graph as long as the code that it came from. So models share one backend, and its graphs."""
-    return lambda module, examples: backend(module, examples, vars(options))
+    return lambda module, examples: _compile_graph(module, examples, options)
 
 
 def _note_retrace(reason: str) -> None:
@@ -132,7 +136,7 @@ class _Graph:
         if graphs.needs_gradients(self._module):
             return training.with_backward(self._module, examples, self._compile_for_training)
         dynamo.unwrap_floats(self._module)
-        self._codes.append(graphs.plan_graph(self._module, self._weights, self._options).link())
+        self._codes.append(graphs.plan_graph(self._module, self._weights, self._options, examples=examples).link())
         return self._infer
 
     def _compile_for_training(self, graph: fx.GraphModule) -> Runner:

@@ -90,8 +90,8 @@ def describe_tensor(tensor: Any, freedom: Freedom) -> tuple[str, ...]:
         return (f"{tensor.dim()} dimensions",)
     return (
         f"{len(freedom[0])} dimensions",
-        f"size {masked(tensor.shape, freedom[0])}",
-        f"strides {masked(tensor.stride(), freedom[1])}",
+        f"size {masked(tensor.shape, freedom[0])}".replace("None", "any"),
+        f"strides {masked(tensor.stride(), freedom[1])}".replace("None", "any"),
         str(tensor.dtype),
         f"device {tensor.device}",
         f"requires_grad={tensor.requires_grad}",

@@ -167,4 +167,4 @@ def _difference(old: Any, new: Any) -> str:
     """The first part in which two descriptions differ, if it reads well."""
     if isinstance(old, tuple) and isinstance(new, tuple):
         return next((_difference(*pair) for pair in zip(old, new, strict=False) if pair[0] != pair[1]), "")
-    return f" from {old} to {new}".replace("None,", "any,") if isinstance(old, str) and isinstance(new, str) else ""
+    return f" from {old} to {new}" if isinstance(old, str) and isinstance(new, str) else ""

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,7 @@ class CompiledPart:
     graph: str  # In the graph dialect.
     target: Target
     disable: tuple[str, ...]
+    schedule: dict[str, Any]  # The decisions that were tuned or replayed.
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Launcher:
         """The same graph without the algorithms that turn an infinity into NaN."""
         part, disable = self._part, (*self._part.disable, "winograd")
         program = codegen.generate(part.graph, part.target, disable)
-        return Launcher(CompiledPart(program, part.device, part.example_sizes, part.graph, part.target, disable))
+        return Launcher(replace(part, program=program, disable=disable, schedule={}))
 
 
 def _storages_of(weights: Sequence[Tensor]) -> tuple[int, ...]:

@@ -1,10 +1,17 @@
 """What the user asked of a compilation."""
 
-from collections.abc import Iterable
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from aicomp.optimisations import check_names
 from aicomp.target import parse_target
+
+Schedule = Mapping[str, Any] | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -14,9 +21,18 @@ class Options:
     fallback: bool = True
     target: str | None = None
     disable: tuple[str, ...] = ()
+    tune: float = 0  # Seconds for each graph.
+    schedule: str | None = None  # As JSON.
 
     @classmethod
-    def checked(cls, fallback: bool = True, target: str | None = None, disable: Iterable[str] = ()) -> "Options":
+    def checked(
+        cls,
+        fallback: bool = True,
+        target: str | None = None,
+        disable: Iterable[str] = (),
+        tune: bool | float = False,
+        schedule: Schedule | None = None,
+    ) -> "Options":
         if not isinstance(fallback, bool):
             raise TypeError(f"fallback must be True or False, not {fallback!r}")
         if target is not None:
@@ -25,4 +41,29 @@ class Options:
             parse_target(target)
         names = {disable} if isinstance(disable, str) else set(disable)
         check_names(names)
-        return cls(fallback, target, tuple(sorted(names)))
+        if tune and schedule is not None:
+            raise ValueError("tune searches for a schedule and schedule replays one: give only one of them")
+        text = None if schedule is None else _schedule_text(schedule)
+        return cls(fallback, target, tuple(sorted(names)), _seconds(tune), text)
+
+
+def _seconds(tune: bool | float) -> float:
+    if tune is True:
+        from aicomp.tuning import DEFAULT_SECONDS
+
+        return DEFAULT_SECONDS
+    if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
+        raise ValueError(f"tune must be True, False or a number of seconds, not {tune!r}")
+    return float(tune)
+
+
+def _schedule_text(schedule: Schedule) -> str:
+    found: Any = schedule
+    if isinstance(schedule, str | os.PathLike):
+        try:
+            found = json.loads(Path(schedule).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"the schedule {os.fspath(schedule)} is not JSON: {error}") from None
+    if not isinstance(found, Mapping):
+        raise TypeError(f"a schedule is a dictionary, as from explain(fast).schedule, not a {type(found).__name__}")
+    return json.dumps(dict(found), sort_keys=True)

@@ -54,6 +54,7 @@ class Plan:
             [kernel for part in self.parts for kernel in part.program.kernels],
             list(self.fallbacks),
             sum(part.program.workspace_bytes(part.example_sizes, threads) for part in self.parts),
+            {key: choice for part in self.parts for key, choice in part.schedule.items()},
         )
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -64,6 +65,7 @@ class Report:
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     workspace_bytes: int = 0
+    schedule: dict[str, Any] = field(default_factory=dict)
     history: list[Compilation] = field(default_factory=list)
 
     @property
@@ -78,7 +80,8 @@ class Report:
         # Tracing the whole call and tracing its frames both meet the first graph break.
         breaks = {item.source: item for item in fallbacks if item.operation == PYTHON}
         fallbacks = [*(item for item in fallbacks if item.operation != PYTHON), *breaks.values()]
-        return cls(kernels, fallbacks, sum(report.workspace_bytes for report in reports))
+        schedule = {key: choice for report in reports for key, choice in report.schedule.items()}
+        return cls(kernels, fallbacks, sum(report.workspace_bytes for report in reports), schedule)
 
     def __str__(self) -> str:
         if not self.history and not self.fallbacks:
@@ -88,6 +91,7 @@ class Report:
         sections = {
             "Kernels": [_describe(kernel) for kernel in self.kernels],
             "In PyTorch": [str(fallback) for fallback in self.fallbacks],
+            "Schedule": [f"{key}: {choice}" for key, choice in self.schedule.items()],
             "Compilations": [str(compilation) for compilation in self.history],
         }
         for title, items in sections.items():

@@ -57,6 +57,7 @@ class Captured:
     """A call as Dynamo's graph, and the bytecode that feeds the graph and builds the call's result."""
 
     graph: fx.GraphModule | None  # None if no tensor is computed.
+    examples: list[Any]
     weights: dict[int, Any]  # The source of each input that the bytecode does not pass.
     bytecode: types.CodeType
     graph_name: str  # The global by which the bytecode calls the graph.
@@ -66,6 +67,7 @@ class Captured:
 
     def release(self) -> None:
         """Drops Dynamo's weak references to the model's tensors, which make `torch.utils.swap_tensors` fail."""
+        self.examples.clear()
         context = self.output.tracing_context
         context.tensor_to_context.clear()
         for mode in (context.fake_mode, getattr(self.output, "_old_fake_mode", context.fake_mode)):
@@ -97,7 +99,7 @@ def tracing_settings() -> Iterator[None]:
 
 def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Callable[[Any], bool]) -> Captured:
     """Traces `call`. Sizes that differ among the histories, or from them, become symbols."""
-    found: dict[str, Any] = {"graph": None, "weights": {}, "graph_name": ""}
+    found: dict[str, Any] = {"graph": None, "examples": [], "weights": {}, "graph_name": ""}
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         unwrap_floats(module)
@@ -109,7 +111,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
             if isinstance(example, torch.Tensor) and is_weight(origin)
         }
         graph = fx.GraphModule(module, copy.deepcopy(module.graph))
-        found.update(graph=graph, weights=weights, graph_name=module.meta["backend_id"])
+        found.update(graph=graph, examples=list(examples), weights=weights, graph_name=module.meta["backend_id"])
         # Dynamo goes on to write bytecode that fetches each input. Without the weights, that costs a call nothing.
         for position in weights:
             for user in list(inputs[position].users):

@@ -136,7 +136,7 @@ def pure_variant(operator: Any) -> Any:
 @cache
 def is_composite(operator: Any) -> bool:
     """Whether PyTorch defines it by other operators, on every device."""
-    return operator.namespace != "prim" and bool(operator._can_decompose())
+    return bool(torch._C._dispatch_has_kernel(operator.name()) and operator._can_decompose())
 
 
 def has_fake(operator: Any) -> bool:
@@ -164,3 +164,8 @@ def is_recorded(value: Any) -> bool:
 
 def was_written_under_autograd(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.grad_fn is not None and value._version > 0
+
+
+def example_number(number: Any) -> int:
+    """Unlike `int`, this does not fix the size."""
+    return int(number.node.hint if isinstance(number, torch.SymInt) else number)

@@ -35,8 +35,9 @@ def plan_graph(
     options: Options,
     inputs_overlap: bool = False,
     is_guarded: bool = True,
+    examples: Sequence[Any] = (),
 ) -> Plan:
-    return make_plan(trace_graph(module, inputs_overlap), weights, options, inputs_overlap, is_guarded)
+    return make_plan(trace_graph(module, inputs_overlap), weights, options, inputs_overlap, is_guarded, examples)
 
 
 def can_run_again(traced: Traced) -> bool:

@@ -1,5 +1,6 @@
 """The IR of a call, without running it."""
 
+import json
 from typing import Any
 
 import torch
@@ -23,12 +24,14 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
     name = options.target or "cpu"
     target = parse_target(name, torch.get_num_threads() if name.startswith("cpu") else None)
 
+    schedule = json.loads(options.schedule or "null")
+
     def sections(traced: Traced, weights: set[Any]) -> list[str]:
         texts, notes = [], ""
         for step in partition(traced.graph):
             if isinstance(step, Part):
                 module, _ = import_part(step, weights)
-                texts.append(notes + pipeline.lower_module(module, target, stage, frozenset(options.disable)))
+                texts.append(notes + pipeline.lower_module(module, target, stage, frozenset(options.disable), schedule))
                 notes = ""
                 continue
             if step.meta.get("host", BOOKKEEPING) != BOOKKEEPING:

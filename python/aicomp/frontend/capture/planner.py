@@ -1,5 +1,6 @@
 """Compiles the parts of a traced graph, and writes the Python function that runs them."""
 
+import json
 import operator
 import warnings
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 from aicomp import importer
 from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend import codegen, devices, private
-from aicomp.frontend.capture import fakes
+from aicomp.frontend.capture import fakes, trials
 from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
 from aicomp.frontend.capture.retrace import Traced
@@ -21,15 +22,20 @@ from aicomp.frontend.launch import CompiledPart
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Plan
 from aicomp.frontend.report import Fallback, FallbackWarning, refuse, user_line
-from aicomp.target import CpuTarget
+from aicomp.target import CpuTarget, Target
 
 
 def make_plan(
-    traced: Traced, weights: Sequence[int], options: Options, inputs_overlap: bool, is_guarded: bool = True
+    traced: Traced,
+    weights: Sequence[int],
+    options: Options,
+    inputs_overlap: bool,
+    is_guarded: bool = True,
+    examples: Sequence[Any] = (),
 ) -> Plan:
     """`weights` are the inputs that seldom change. The runner takes them apart from the others.
-    Unless `is_guarded`, inputs may arrive with other strides than they were traced with."""
-    planner = _Planner(options)
+    Unless `is_guarded`, inputs may arrive with other strides than they were traced with. Tuning runs on `examples`."""
+    planner = _Planner(options, dict(zip(traced.inputs, examples, strict=False)))
     writer = _Writer(planner, traced, weights)
     for node in () if is_guarded else traced.inputs:
         writer.conform(node)
@@ -64,8 +70,8 @@ def import_part(part: Part, weights: Collection[fx.Node]) -> tuple[Any, list[Any
 class _Planner:
     """What the functions of one plan share."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, examples: dict[fx.Node, Any]) -> None:
+        self.options, self.examples = options, examples
         self.functions: list[str] = []
         self.constants: list[Any] = []
         self.parts: list[CompiledPart] = []
@@ -110,7 +116,7 @@ class _Writer:
                 self.planner.fall_back(fallback_for(step, step.meta["host"]))
         for step in steps:
             if isinstance(step, Part):
-                self.launch(step)
+                self.launch(step, self.planner.options.tune / sum(isinstance(other, Part) for other in steps))
             else:
                 self.call(step)
         self.lines.append(f"return {self.render(self.traced.graph.output_node().args[0])}")
@@ -191,7 +197,7 @@ class _Writer:
         if not is_view(node.target):
             self.conform(node)
 
-    def launch(self, part: Part) -> None:
+    def launch(self, part: Part, seconds: float) -> None:
         try:
             target = devices.target_for(part.device, self.planner.options.target)
         except UnsupportedError as error:
@@ -199,18 +205,19 @@ class _Writer:
             return
         if isinstance(target, CpuTarget) and not target.runs_here:
             raise CompileError(f"this processor cannot run code for {target.name}; aicomp.lower can still show it")
+        options = self.planner.options
+        if not isinstance(target, CpuTarget) and (options.tune or options.schedule):
+            raise CompileError("tune and schedule work only on the CPU")
         self.weights -= {node for node in part.inputs if node.meta["val"].device != part.device}
         part.inputs = dict.fromkeys(sorted(part.inputs, key=self.weights.__contains__))
         try:
             module, sizes = import_part(part, self.weights)
-            text = codegen.text_of(module)
-            program = codegen.generate(text, target, self.planner.options.disable, module)
+            compiled = self.compile(part, module, sizes, target, seconds)
         except Exception as error:
             self.give_up(part, error)
             return
-        hints = tuple(fakes.example_value(size, (node.meta["val"] for node in self.traced.inputs)) for size in sizes)
-        number = len(self.planner.parts)
-        self.planner.parts.append(CompiledPart(program, part.device, hints, text, target, self.planner.options.disable))
+        number, program = len(self.planner.parts), compiled.program
+        self.planner.parts.append(compiled)
 
         size_list = _items(map(self.expression, sizes))
         inputs = [self.moved(node, part.device) for node in part.inputs]
@@ -233,6 +240,15 @@ class _Writer:
             f"if status := {entry}(context{number}(), {size_list}{_items(pointers)}):",
             f"    part{number}.recover(status, ({size_list}), ({_items(inputs)}), ({_items(outputs)}))",
         ]
+
+    def compile(self, part: Part, module: Any, sizes: list[Any], target: Target, seconds: float) -> CompiledPart:
+        options, text, tuned = self.planner.options, codegen.text_of(module), None
+        hints = tuple(fakes.example_value(size, (node.meta["val"] for node in self.traced.inputs)) for size in sizes)
+        if seconds and isinstance(target, CpuTarget):
+            tuned = trials.search(part, text, hints, target, options.disable, seconds, self.planner.examples)
+        replayed = json.loads(options.schedule or "null")
+        program, schedule = tuned or (codegen.generate(text, target, options.disable, module, replayed), replayed or {})
+        return CompiledPart(program, part.device, hints, text, target, options.disable, schedule)
 
     def moved(self, node: fx.Node, device: torch.device) -> str:
         name = self.render(node)

@@ -59,7 +59,8 @@ def _compile(
         traced = graphs.trace_graph(graph, inputs_overlap)
         if deferred and not graphs.can_run_again(traced):
             raise NotWholeError(None)
-        plan, inputs = make_plan(traced, positions, options, inputs_overlap), graphs.describe_inputs(graph, positions)
+        plan = make_plan(traced, positions, options, inputs_overlap, examples=captured.examples)
+        inputs = graphs.describe_inputs(graph, positions)
         is_portable = plan.is_portable and _calls_only_pytorch(graph) and not (deferred and deferred.owner)
         if any(part.device.type != "cpu" for part in plan.parts):
             translator.add_setting(devices.precision_settings)
