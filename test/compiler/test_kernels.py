@@ -1,6 +1,7 @@
 """The tiles of each family of processors, with their tails, against eager."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -100,3 +101,17 @@ def test_attention_with_tails(target):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
     check(attend, target, [torch.randn(1, 3, 45, 20) for _ in range(3)])
+
+
+def test_residuals_that_are_updated_in_place(target):
+    """An element that a tail computed twice would get its residual twice."""
+
+    def blocks(x, weights):
+        for weight in weights:
+            x = x + (x @ weight).tanh() @ weight
+        return x
+
+    arguments = torch.randn(67, 75), [torch.randn(75, 75) / 9 for _ in range(4)]
+    options = {"target": target, "disable": ["fuse-reductions"]}
+    assert re.search(r"call @\w+\(.*(%alloc\w*), (.*, )?\1\)", aicomp.lower(blocks, arguments, **options))
+    assert_matches(aicomp.compile(blocks, fallback=False, **options)(*arguments), blocks(*arguments))
