@@ -99,7 +99,7 @@ def test_narrowing_rounds_to_even_and_is_kept(matches):
 
 def test_each_16_bit_operator_rounds(matches):
     x, y = torch.randn(2, 50).bfloat16()
-    matches(lambda x, y: (x + y) * y - x / 3, (x, y), exact=True)
+    matches(lambda x, y: ((x + y) * y - x / 3, (x * 90).div(y, rounding_mode="trunc")), (x, y), exact=True)
 
 
 def test_promotion(matches):

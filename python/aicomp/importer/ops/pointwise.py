@@ -111,6 +111,8 @@ def _times(call: Call, value: Operand, factor: Operand) -> Array:
 
 @converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def divide(call: Call, x: Operand, y: Operand, rounding: str | None = None) -> Array:
+    if rounding == "trunc" and call.dtype != call.dtype.widened and isinstance(y, Array) and y.size != 1:
+        return divide(call, x, y).to(call.dtype).apply("trunc")  # Eager rounds this quotient to 16 bits first.
     return promote(call, x).apply(f"{rounding}_divide" if rounding else "div", promote(call, y))
 
 
