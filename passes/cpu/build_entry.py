@@ -86,7 +86,10 @@ def _build_barrier(target: CpuTarget) -> None:
                 arith.cmpi(arith.CmpIPredicate.ult, block.arguments[0], constant_value(SPINS, index)), has_else=True
             )
             with _branch(patient.then_block):
-                llvm.inline_asm(None, [], "yield" if target.is_arm else "pause", "", has_side_effects=True)
+                if target.is_arm:  # Hint 1 is `yield`.
+                    llvm.call_intrinsic(None, "llvm.aarch64.hint", [constant_value(1, i32)], [], [])
+                else:
+                    llvm.call_intrinsic(None, "llvm.x86.sse2.pause", [], [], [])
             with _branch(patient.else_block):
                 func.CallOp([i32], "sched_yield", [])
             scf.YieldOp([arith.addi(block.arguments[0], constant_value(1, index))])

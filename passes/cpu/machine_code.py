@@ -14,7 +14,6 @@ from aicomp.target import CpuTarget
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
 
 
 def emit(module: ir.Operation, target: CpuTarget, assembly: bool = False) -> bytes:

@@ -1,4 +1,4 @@
-"""Seeded random programs, for any size of input. `python test/compiler/random_graphs.py FIRST COUNT` is a long sweep."""
+"""Seeded random programs, for any size of input. Run this file with a first seed and a count for a long sweep."""
 
 import random
 import sys
