@@ -118,7 +118,8 @@ def _empty(type: Tensor, sizes: Sequence[ir.Value], parts: list[ir.Operation]) -
 
 
 def _always_evaluated(root: Scalar) -> Iterable[Scalar]:
-    seen, stack = {}, [root]
+    seen: dict[Scalar, None] = {}
+    stack = [root]
     while stack:
         if (node := stack.pop()) not in seen:
             seen[node] = None

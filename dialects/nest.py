@@ -97,7 +97,7 @@ class Nest:
     def compact(self, operands: Sequence[T]) -> tuple[Nest, list[T]]:
         """Number the operands in the order of their first use, without those that are unused or given twice."""
         positions: dict[T, int] = {}
-        types = []
+        types: list[Tensor] = []
         for load in self.loads:
             if positions.setdefault(operands[load.data.operand], len(positions)) == len(types):
                 types.append(self.operands[load.data.operand])

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from aicomp.dialects.types import float_bits
 from aicomp.dtypes import DType
@@ -50,7 +50,7 @@ def _comparison(predicate: str) -> Callable[[Scalar, Operand], Scalar]:
 
 class Scalar:
     __slots__ = ("__weakref__", "args", "data", "dtype", "op", "variables")
-    _interned: weakref.WeakValueDictionary[Any, Scalar] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, Scalar]] = weakref.WeakValueDictionary()
     op: str
     dtype: DType
     args: tuple[Scalar, ...]

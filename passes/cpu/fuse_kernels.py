@@ -77,7 +77,8 @@ class Fuser:
                     group.boundary = self._merge_forwards(group)
 
     def _up_to_post_dominator(self, group: Group) -> list[Group] | None:
-        found, frontier = [], {group}
+        found: list[Group] = []
+        frontier = {group}
         while len(found) <= MAX_BETWEEN:
             found.append(first := min(frontier, key=lambda group: self.positions[group.members[-1]]))
             if (result := first.members[-1].result) in self.flow.escaping or not self.flow.consumers[result]:

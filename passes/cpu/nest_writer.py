@@ -196,7 +196,7 @@ class NestWriter:
         assert self.nest.reduction
         for term in terms:
             if self.nest.reduction.combiner == "add" and term.op == "arith.mulf":
-                total = scalar.fma(*term.args, total)
+                total = scalar.fma(term.args[0], term.args[1], total)
             else:
                 total = elementwise.combine(self.nest.reduction.combiner, total, term)
         return total

@@ -109,6 +109,10 @@ def _summarise(kernel: KernelBody) -> tuple[str, str]:
     def sizes(tile: tuple[int, ...]) -> str:
         return "x".join(str(size or "*") for size in tile) or "1"
 
+    def tiles(stages: list[Generic]) -> str:
+        registers = " ".join(sizes(stage.attributes["tile"]) for stage in stages)
+        return f"task {sizes(stages[-1].attributes['task'])}, registers {registers}"
+
     def layout(root: Generic) -> str:
         if not (arrangement := root.attributes.get("arrangement")):
             return "as the caller wants"
@@ -117,8 +121,4 @@ def _summarise(kernel: KernelBody) -> tuple[str, str]:
 
     parts = [stages for stages in map(kernel.stages, kernel.results) if stages]
     results = "; ".join(f"{stages[-1].nest.type} {layout(stages[-1])}" for stages in parts)
-    tiles = [
-        f"task {sizes(stages[-1].attributes['task'])}, registers {' '.join(sizes(s.attributes['tile']) for s in stages)}"
-        for stages in parts
-    ]
-    return results, "; ".join(tiles)
+    return results, "; ".join(map(tiles, parts))

@@ -39,8 +39,8 @@ class Tasks:
 
     def __init__(self, generics: Sequence[Generic], target: CpuTarget) -> None:
         numbers, root = {generic.result: number for number, generic in enumerate(generics)}, generics[-1]
-        self.shape, self.most = root.nest.type.shape, root.attributes.get("task")
-        if self.most is None or len(self.most) != len(self.shape) or min(self.most, default=0) < 0:
+        self.shape, self.most = root.nest.type.shape, root.attributes.get("task", [-1])
+        if len(self.most) != len(self.shape) or min(self.most, default=0) < 0:
             raise IRError(root.operation, "needs `aicomp.task`, with a size for each axis: run fuse-kernels first")
         self.stages = [
             Stage(Vectorised.of(generic, target), tuple(numbers.get(value, -1) for value in generic.inputs))

@@ -4,7 +4,8 @@
 
 They are ordinary nests, so U is prepared ahead, and V and M become stages of one kernel. Each transform selects its
 row of the matrix by its index, and `aicomp.unroll` makes that a constant. The transforms mix a tile's pixels, so an
-infinity would become NaN in its neighbours: a result that is not finite fails the call, which then runs without this pass.
+infinity would become NaN in its neighbours. A result that is not finite therefore fails the call, which then runs
+again without this pass.
 """
 
 import math
@@ -93,7 +94,7 @@ def _transform(
 
 def _choose(op: Op, hints: Sequence[int], lanes: int, decisions: Decisions) -> Algorithm | None:
     source, weight = map(type_of, op.operands)
-    plain = op["strides"] == op["dilations"] == (1, 1) and weight.shape[1:] == (source.shape[1], 3, 3)
+    plain = op["strides"] == op["dilations"] == (1, 1) and weight.shape[1:] == (source.shape[1], expr(3), expr(3))
     if not plain or source.dtype != DType.float32 or not all(size.is_constant for size in op.type.shape[1:]):
         return None
     batch, filters, height, width = (size.evaluate(hints) for size in op.type.shape)
@@ -159,9 +160,10 @@ def winograd(module: ir.Operation) -> None:
         for operation in operations(function.entry_block):
             if steady.issuperset(operation.operands):
                 steady.update(operation.results)
-            elif operation.name == "graph.conv" and operation.operands[1] in steady:
-                if algorithm := _choose(op := Op(operation), hints, lanes, decisions):
-                    with ir.InsertionPoint(operation), operation.location:
-                        op.result.replace_all_uses_with(_lower(op, algorithm, size_arguments(function)))
-                    operation.erase()
+                continue
+            has_steady_filters = operation.name == "graph.conv" and operation.operands[1] in steady
+            if has_steady_filters and (algorithm := _choose(op := Op(operation), hints, lanes, decisions)):
+                with ir.InsertionPoint(operation), operation.location:
+                    op.result.replace_all_uses_with(_lower(op, algorithm, size_arguments(function)))
+                operation.erase()
     decisions.save()

@@ -75,7 +75,7 @@ def _rename(op: ir.Operation, renamed: dict[ir.Value, ir.Value]) -> None:
 def _outline(main: func.FuncOp, kernels: dict[str, str], hints: tuple[int, ...]) -> None:
     old_sizes, inputs, outputs = size_arguments(main), input_ports(main), output_ports(main)
     types = [size.type for size in old_sizes] + [port.buffer.to_ir() for _, port in (*inputs, *outputs)]
-    roles = [{}] * len(old_sizes) + [
+    roles: list[dict[str, ir.Attribute]] = [{}] * len(old_sizes) + [
         {"aicomp.weight" if port.is_weight else "aicomp.input": ir.UnitAttr.get()} for _, port in inputs
     ]
     roles += [{"aicomp.output": ir.UnitAttr.get()}] * len(outputs)

@@ -58,7 +58,7 @@ class Variable(Atom):
         self.variables = frozenset([self])
 
     def substitute(self, values: Mapping[Variable, Expr]) -> Expr:
-        return values[self] if self in values else self.expr
+        return self.expr if (value := values.get(self)) is None else value
 
     def bounds(self) -> tuple[Expr, Expr | None] | None:
         if self.kind == "s":

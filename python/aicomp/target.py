@@ -77,7 +77,7 @@ def parse_target(name: str, threads: int | None = None) -> Target:
     """`cpu` (this host), `cpu:<LLVM processor>`, `cuda` or `cuda:<chip>`. A target's `repr` holds all its facts."""
     device, _, model = name.partition(":")
     if device == "cuda" and model in (*CHIPS, ""):
-        return CudaTarget(model or "sm_90a", *([threads] if threads else []))
+        return CudaTarget(model or "sm_90a", threads or CudaTarget.threads)
     threads = threads or os.cpu_count() or 1
     if name == "cpu":
         return _host(threads)

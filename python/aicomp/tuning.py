@@ -53,7 +53,7 @@ def tune(
 ) -> tuple[Program, dict[str, Any]]:
     """The fastest program found, and the schedule that gives it.
 
-    `bind(program)` gives a function that runs it on real inputs, and returns its outputs as anything that NumPy can read.
+    `bind(program)` gives a function that runs it on real inputs, and returns outputs that NumPy can read.
     """
 
     def build(schedule: dict[str, Any]) -> Candidate:

@@ -94,7 +94,8 @@ def _openmp() -> Any:
 @contextlib.contextmanager
 def record_kernels() -> Iterator[list[tuple[Kernel, int]]]:
     """Collects each kernel that runs meanwhile, with the ticks of the processor's clock until the next one started."""
-    _recordings.append(recording := [])
+    recording: list[tuple[Kernel, int]] = []
+    _recordings.append(recording)
     try:
         yield recording
     finally:
