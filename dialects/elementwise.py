@@ -40,7 +40,9 @@ def _math(name: str) -> Callable[..., Scalar]:
 
 def _by_kind(on_floats: str, on_signed: str, on_unsigned: str) -> Callable[[Scalar, Scalar], Scalar]:
     def compute(x: Scalar, y: Scalar) -> Scalar:
-        return apply(f"arith.{on_floats if x.dtype.is_float else on_signed if x.dtype.is_signed else on_unsigned}", x, y)
+        return apply(
+            f"arith.{on_floats if x.dtype.is_float else on_signed if x.dtype.is_signed else on_unsigned}", x, y
+        )
 
     return compute
 
@@ -156,7 +158,7 @@ BINARY: dict[str, Function] = {
     "remainder": Function(remainder, _numbers),
     "fmod": Function(fmod, _numbers),
     "and": Function(Scalar.__and__, _bits),
-    "or": Function(Scalar.__or__, _bits),
+    "or": Function(lambda x, y: x | y, _bits),
     "xor": Function(Scalar.__xor__, _bits),
     "shift_left": Function(partial(_shift, is_left=True), _bits),
     "shift_right": Function(partial(_shift, is_left=False), _bits),
