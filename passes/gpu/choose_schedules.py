@@ -28,7 +28,7 @@ from aicomp.passes.lower.calls import calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.work import work
 from aicomp.passes.registry import cuda_target_of, define_pass
 from aicomp.symbolic import Expr, ceil_divide, expr, product, round_up
-from aicomp.target import CudaTarget
+from aicomp.target import KIB, CudaTarget
 
 Schedule = MapSchedule | RowSchedule | WarpSchedule | WarpgroupSchedule | AttentionSchedule | ScatterSchedule
 KINDS: dict[str, type[Schedule]] = {
@@ -137,7 +137,7 @@ def _choose_attention(kernel: Kernel, target: CudaTarget) -> AttentionSchedule:
     assert kernel.special
     query, key, value, _ = map(type_of, kernel.special.op.operands)
     widest = max(int(query.shape[3]), int(value.shape[3]))
-    most_keys = 128 if widest <= 64 else 64 if widest <= 128 else 32
+    most_keys = 128 if widest <= 64 else 64 if widest <= 128 else 32 if target.shared_bytes > 100 * KIB else 16
     warps = min(4, 1 << (ceil_divide(kernel.measure(query.shape[2]), PIECE_ROWS) - 1).bit_length())
     if key.shape[2].is_constant and key.shape[2].constant <= most_keys:
         return AttentionSchedule(warps, round_up(key.shape[2].constant, DEPTH), 1)

@@ -67,6 +67,7 @@ def matches(monkeypatch):
             with emulated(target) as programs:
                 results, schedules = run(lambda tensor: tensor)
             for program in programs:
+                assert all(each["shared_bytes"] <= target.shared_bytes for each in program.launch["functions"].values())
                 assert "wgmma.mma_async instructions are serialized" not in (assemble(program.code, chip) or "")
         widen = lambda tensor: tensor.double() if tensor.is_floating_point() else tensor
         for actuals, arguments in zip(results, calls, strict=True):

@@ -26,6 +26,11 @@ def test_masks_with_a_row_that_sees_nothing(matches, dtype):
     matches(lambda *inputs: F.scaled_dot_product_attention(*inputs), inputs, chip="sm_80")
 
 
+def test_widest_heads_fit_a_small_shared_memory(matches):
+    inputs = tuple(heads(1, 1, 70, 256) for _ in range(3))
+    matches(lambda *inputs: F.scaled_dot_product_attention(*inputs), inputs, chip="sm_86")
+
+
 def test_takes_in_a_rotation_of_few_queries(matches):
     def attend(query, key, value, sine):
         query, key = (x + torch.cat([-x[..., 16:], x[..., :16]], -1) * sine for x in (query, key))

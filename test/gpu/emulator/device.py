@@ -75,7 +75,7 @@ def emulated(target):
     """Gives a list, which gains each program that is compiled."""
     programs = []
 
-    def generate(text, _, disable, module=None):
+    def generate(text, _, disable, *unused):
         operations = {}
 
         def read(module):
