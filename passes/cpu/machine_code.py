@@ -26,7 +26,7 @@ def emit(module: ir.Operation, target: CpuTarget, assembly: bool = False) -> byt
     for function in code.functions:
         if not function.is_declaration and function.name not in ENTRY_POINTS:
             function.linkage = "internal"
-            function.add_function_attribute("alwaysinline" if "_task" in function.name else "noinline")
+            function.add_function_attribute("noinline")
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     # The loops are tiled, unrolled and vectorised already.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False

@@ -18,14 +18,8 @@ from aicomp.passes.cpu.split_reductions import split_reductions
 from aicomp.passes.cpu.tile_and_vectorize import tile_and_vectorize
 from aicomp.passes.cpu.update_in_place import update_in_place
 from aicomp.passes.cpu.winograd import winograd
-from aicomp.passes.graph.decompose import decompose
 from aicomp.passes.graph.decompose_attention import decompose_attention
-from aicomp.passes.graph.fold_output_views import fold_output_views
-from aicomp.passes.graph.graph_cse import graph_cse
-from aicomp.passes.graph.graph_dce import graph_dce
-from aicomp.passes.graph.hoist_elementwise import hoist_elementwise
-from aicomp.passes.graph.remove_empty import remove_empty
-from aicomp.passes.graph.simplify import simplify
+from aicomp.passes.graph.pipeline import BEFORE_FUSION, CLEAN_UP
 from aicomp.passes.lower.calls import arguments, calls_in, entry_points, inputs_read, kernel_functions
 from aicomp.passes.lower.fuse_elementwise import fuse_elementwise
 from aicomp.passes.lower.graph_to_linalg import graph_to_linalg
@@ -39,30 +33,18 @@ from aicomp.runtime.program import Program
 
 # The passes that lead up to each stage.
 STAGES: dict[str, list[Pass]] = {
-    "graph": [graph_dce, remove_empty, simplify, graph_cse],
+    "graph": CLEAN_UP,
     "fused": [
-        *(
-            decompose_attention,
-            decompose,
-            remove_empty,
-            simplify,
-            graph_cse,
-            hoist_elementwise,
-            simplify,
-            graph_cse,
-            graph_dce,
-        ),
-        *(
-            fold_output_views,
-            winograd,
-            graph_to_linalg,
-            fuse_elementwise,
-            split_reductions,
-            choose_lanes,
-            assign_layouts,
-            fuse_kernels,
-            merge_siblings,
-        ),
+        decompose_attention,
+        *BEFORE_FUSION,
+        winograd,
+        graph_to_linalg,
+        fuse_elementwise,
+        split_reductions,
+        choose_lanes,
+        assign_layouts,
+        fuse_kernels,
+        merge_siblings,
     ],
     "linalg": [outline_kernels, split_prepare, place_barriers, update_in_place, plan_memory],
     "affine": [tile_and_vectorize],

@@ -10,7 +10,8 @@ It decides nothing: it obeys the attributes that the passes before it wrote. Eac
 arguments, and is then what one thread runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import func, scf
@@ -19,6 +20,7 @@ from aicomp.dialects import graph
 from aicomp.dialects.body import create
 from aicomp.dialects.context import IRError
 from aicomp.dialects.function import size_arguments, size_hints
+from aicomp.dialects.linalg import Generic
 from aicomp.dialects.types import set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
@@ -28,8 +30,7 @@ from aicomp.passes.cpu.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass
-from aicomp.symbolic import Expr, upper_bound
-from aicomp.target import CpuTarget
+from aicomp.symbolic import ZERO, Expr, upper_bound
 
 
 def _flatten(type: ir.Type) -> ir.Type:
@@ -59,31 +60,61 @@ def _share_out(emitter: Emitter, task: func.FuncOp, count: Expr, arguments: list
         scf.YieldOp([])
 
 
-def _lower_kernel(kernel: func.FuncOp, target: CpuTarget, hints: Sequence[int], library: dict[str, ir.Type]) -> None:
-    body, name, sizes = KernelBody(kernel), kernel.name.value, len(size_arguments(kernel))
-    types = [_flatten(argument.type) for argument in kernel.arguments] + _thread_types()
-    lowered = _function(name, types, kernel)
-    scratch, lanes = [], lane_count(target)
-    for number, result in enumerate(body.results):
-        stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS)
-        if not stages and not op:
-            raise IRError(result.owner.operation, "has no kernel for CPUs")
-        task = _function(f"{name}_task{number}", types[:-1], lowered)
-        arguments = list(task.arguments)
-        memories = {value: Memory(arguments[m.arg_number], body.buffer(value)) for value, m in body.arguments.items()}
+class TaskFunction(NamedTuple):
+    function: func.FuncOp
+    count: Expr
+    scratch_bytes: Expr
+
+
+class Lowering:
+    def __init__(self, module: ir.Operation) -> None:
+        self.target, self.hints = cpu_target_of(module), size_hints(module)
+        self.library: dict[str, ir.Type] = {}
+        self.tasks: dict[Hashable, TaskFunction] = {}  # Equal parts share their code, as Q, K and V often can.
+
+    def lower(self, kernel: func.FuncOp) -> None:
+        body, sizes = KernelBody(kernel), len(size_arguments(kernel))
+        types = [_flatten(argument.type) for argument in kernel.arguments] + _thread_types()
+        lowered = _function(kernel.name.value, types, kernel)
+        arguments, scratch = list(lowered.arguments), []
+        for number, result in enumerate(body.results):
+            stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS)
+            if not stages and not op:
+                raise IRError(result.owner.operation, "has no kernel for CPUs")
+            read = op.operands if op else [value for stage in stages for value in stage.inputs]
+            tensors = [value for value in dict.fromkeys([*read, result]) if value in body.arguments]
+            passed = [
+                *arguments[:sizes],
+                *[arguments[body.arguments[value].arg_number] for value in tensors],
+                *arguments[-4:],
+            ]
+            values = [*tensors, *[stage.result for stage in stages]]
+            wiring = [(stage.nest, repr(stage.attributes), *map(values.index, stage.inputs)) for stage in stages]
+            if (key := op or (*wiring, *map(body.buffer, tensors))) not in self.tasks:
+                task = _function(f"{kernel.name.value}_task{number}", [value.type for value in passed[:-1]], lowered)
+                memories = {v: Memory(task.arguments[n], body.buffer(v)) for n, v in enumerate(tensors, sizes)}
+                self.tasks[key] = self._write(task, sizes, op or stages, memories)
+            task, count, scratch_bytes = self.tasks[key]
+            scratch.append(scratch_bytes)
+            with ir.InsertionPoint.at_block_terminator(lowered.entry_block):
+                _share_out(Emitter(1, arguments[:sizes]), task, count, passed)
+        set_attributes(lowered.operation, scratch_bytes=upper_bound(scratch))
+        kernel.erase()
+
+    def _write(
+        self, task: func.FuncOp, sizes: int, part: graph.Op | list[Generic], memories: dict[ir.Value, Memory]
+    ) -> TaskFunction:
+        *arguments, scratch, status, number = task.arguments
         with ir.InsertionPoint.at_block_terminator(task.entry_block):
-            emitter = Emitter(lanes, arguments[:sizes], arguments[-2])
-            if op:
-                write_line_task(emitter, op, memories, arguments[-1])
+            emitter = Emitter(lane_count(self.target), arguments[:sizes], status)
+            if isinstance(part, graph.Op):
+                write_line_task(emitter, part, memories, number)
+                count, scratch_bytes = line_task_count(part, emitter.lanes), ZERO
             else:
-                scratch.append(write_task(emitter, stages, memories, arguments[-3], arguments[-1], target, hints))
-            library |= emitter.library
-        with ir.InsertionPoint.at_block_terminator(lowered.entry_block):
-            arguments = list(lowered.arguments)
-            count = line_task_count(op, lanes) if op else Tasks(stages, target).count
-            _share_out(Emitter(lanes, arguments[:sizes]), task, count, arguments)
-    set_attributes(lowered.operation, scratch_bytes=upper_bound(scratch))
-    kernel.erase()
+                scratch_bytes = write_task(emitter, part, memories, scratch, number, self.target, self.hints)
+                count = Tasks(part, self.target).count
+        self.library |= emitter.library
+        return TaskFunction(task, count, scratch_bytes)
 
 
 def _lower_calls(function: func.FuncOp) -> None:
@@ -107,11 +138,10 @@ def _lower_calls(function: func.FuncOp) -> None:
 @define_pass
 def tile_and_vectorize(module: ir.Operation) -> None:
     """Turn each kernel into affine loops around vector register tiles."""
-    target, hints = cpu_target_of(module), size_hints(module)
-    library: dict[str, ir.Type] = {}
+    lowering = Lowering(module)
     for kernel in kernel_functions(module).values():
-        _lower_kernel(kernel, target, hints, library)
+        lowering.lower(kernel)
     for function in entry_points(module):
         _lower_calls(function)
-    for name, signature in library.items():
+    for name, signature in lowering.library.items():
         func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(module.regions[0].blocks[0]))
