@@ -58,7 +58,7 @@ SHAPE_ARITHMETIC = """
 
 def test_shape_arithmetic_stays_symbolic(write):
     fast = agrees(write(SHAPE_ARITHMETIC), *[(normal(n, n + 3, 6),) for n in (2, 3, 4, 9)])
-    assert len(aicomp.explain(fast).compilations) == 2
+    assert aicomp.explain(fast).compilations == 2
 
 
 def test_saving_and_pickling(write, tmp_path):
@@ -185,4 +185,4 @@ def test_an_exported_transformer(tmp_path):
     fast = aicomp.compile(tmp_path / "m.onnx", fallback=False)
     for ids, mask in (batch(2, 5), batch(3, 7), batch(4, 11)):
         torch.testing.assert_close(fast(ids, mask=mask), model(ids, mask), rtol=1e-4, atol=1e-4)
-    assert len(aicomp.explain(fast).compilations) == 2
+    assert aicomp.explain(fast).compilations == 2

@@ -41,6 +41,10 @@ def test_padding_and_cropping(matches, mode):
     matches(padded, (torch.randn(2, 3, 5, 6),), (torch.randn(2, 3, 7, 19),), exact=True)
 
 
+def test_any_number_but_zero_pads_bools_with_true(matches):
+    matches(lambda x: (F.pad(x, (1, 2), value=2), F.pad(x, (1, 0), value=0.5)), (torch.zeros(3, dtype=torch.bool),))
+
+
 def test_concatenation_skips_empty_tensors(matches):
     pasts = torch.empty(0), torch.empty(1, 2, 0, 4), torch.randn(1, 2, 5, 4), torch.randn(1, 2, 9, 4)
     matches(lambda past, new: torch.cat([past, new * 2], -2), *[(past, torch.randn(1, 2, 3, 4)) for past in pasts])

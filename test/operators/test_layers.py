@@ -51,7 +51,7 @@ def test_convolutions_of_images_of_any_size(matches):
         nn.AdaptiveAvgPool2d((3, 4)),
     )
     fast = matches(model, *[(torch.randn(1, 2, *size),) for size in [(7, 10), (12, 9), (17, 22)]])
-    assert len(aicomp.explain(fast).compilations) == 2
+    assert aicomp.explain(fast).compilations == 2
 
 
 @quick

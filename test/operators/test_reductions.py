@@ -121,7 +121,7 @@ def test_sorting_is_stable_and_puts_nan_last(matches, width):
 def test_top_k_of_a_vocabulary_of_any_size(matches):
     calls = [(torch.randperm(3 * size).reshape(3, size).float(),) for size in (50_000, 900, 41)]
     fast = matches(lambda x: (x.topk(40), x.kthvalue(5), x.sort(1)), *calls)
-    assert len(aicomp.explain(fast).compilations) == 2
+    assert aicomp.explain(fast).compilations == 2
 
 
 def test_binary_search(matches):

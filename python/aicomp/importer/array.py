@@ -119,7 +119,7 @@ class Array:
             return full(value, sizes, self.dtype)
         if sizes == self.shape and not any(low):
             return self
-        return Array(graph.pad(self.value, tuple(low), scalar.constant(value, self.dtype).data, sizes))
+        return Array(graph.pad(self.value, tuple(low), _literal(value, self.dtype), sizes))
 
     def reduce(self, combiner: str, axes: Sequence[int]) -> Array:
         """The reduced axes stay, with size 1."""
@@ -166,18 +166,22 @@ def _aligned(*arrays: Array) -> list[ir.Value]:
     return [array.fit(sizes[::-1]).value for array, sizes in zip(arrays, fitting, strict=True)]
 
 
+def _literal(value: float, dtype: DType) -> float:
+    return scalar.constant(bool(value) if dtype == DType.bool else value, dtype).data
+
+
 def number(value: Operand, dtype: DType) -> Array:
     if isinstance(value, Array):
         return value.to(dtype)
     if isinstance(value, Expr) and not value.is_constant:
         return indices((), lambda: value).to(dtype)
-    return Array(graph.number(bool(value) if dtype == DType.bool else value, dtype))
+    return Array(graph.number(_literal(int(value) if isinstance(value, Expr) else value, dtype), dtype))
 
 
 def full(value: Operand, shape: Iterable[Size], dtype: DType) -> Array:
     if isinstance(value, Array | Expr):
         return number(value, dtype).fit(shape)
-    return Array(graph.full(scalar.constant(bool(value) if dtype == DType.bool else value, dtype).data, shape, dtype))
+    return Array(graph.full(_literal(value, dtype), shape, dtype))
 
 
 def indices(shape: Iterable[Size], at: Callable[..., Size]) -> Array:
