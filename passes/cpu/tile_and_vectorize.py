@@ -62,7 +62,7 @@ def _share_out(emitter: Emitter, task: func.FuncOp, count: Expr, arguments: list
 
 class TaskFunction(NamedTuple):
     function: func.FuncOp
-    count: Expr
+    tasks: Expr
     scratch_bytes: Expr
 
 
