@@ -278,3 +278,17 @@ def test_nothing_outlives_the_model(has_break, is_trained):
     assert [reference() for reference in others] == [None, None]
     gc.collect()
     assert has_break or set(programs()) <= set(before)  # The graphs between breaks are shared by all models.
+
+
+@torch.no_grad()
+def test_inductors_freezing_leaves_weights_as_weights(same):
+    from torch._inductor import config
+
+    model, x = torch.nn.Conv2d(32, 32, 3).eval(), torch.randn(1, 32, 9, 9)
+    with config.patch(freezing=True):
+        assert "@prepare" in aicomp.lower(model, (x,))
+        fast = aicomp.compile(model)
+        fast(x)
+        model.weight.data = model.weight * 2
+        same(fast(x), model(x))
+    assert aicomp.explain(fast).compilations == 1

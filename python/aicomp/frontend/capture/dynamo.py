@@ -17,6 +17,7 @@ from torch import fx
 from torch._dynamo import config, convert_frame, exc, pgo, utils
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
+from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from aicomp.frontend.capture import layers, repairs
@@ -25,6 +26,7 @@ from aicomp.frontend.capture.retrace import placeholders
 _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # A module that counts its calls would be compiled for each count.
     "allow_rnn": True,
+    "prepare_freezing": False,
     "record_runtime_overhead": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # It misses `weight.data = other`.
     "guard_nn_modules_using_dict_tags": False,
@@ -86,7 +88,8 @@ def _known(settings: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def tracing_settings() -> Iterator[None]:
-    with convert_frame.compile_lock, config.patch(_known(_SETTINGS)):
+    # Where a user has turned Inductor's freezing on, Dynamo would put the weights into the graph.
+    with convert_frame.compile_lock, config.patch(_known(_SETTINGS)), cast(Any, inductor_config).patch(freezing=False):
         thresholds = gc.get_threshold()
         gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
         try:
