@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Everything that needs a GPU, in under ten minutes on a host with 16 cores.
+"""Everything that needs a GPU. It starts 36 processes at once, so it wants a host with many cores.
 
     python benchmarks/gpu.py                    # all four steps
     python benchmarks/gpu.py tests sanitizer

@@ -23,7 +23,7 @@ from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.merge_siblings import MAX_PARTS
 from aicomp.passes.lower.outline_kernels import layout_of
 from aicomp.passes.lower.regions import enclose, yielded
-from aicomp.passes.registry import define_pass
+from aicomp.passes.registry import define_pass, is_enabled
 
 # Each block of 64 queries computes the keys anew. Up to this many, that costs less than a launch.
 FEW_QUERIES = 128
@@ -67,6 +67,9 @@ class _Grouper:
     def __init__(self, function: func.FuncOp) -> None:
         self.flow = flow = Dataflow(function)
         self.kernel = kernel = whole_function(function)
+        self.merges, self.fuses = (
+            is_enabled(function.operation.parent, name) for name in ("merge-siblings", "fuse-reductions")
+        )
         self.members: list[Member] = []
         for op in operations(function.entry_block)[:-1]:
             if member := graph.Op(op) if graph.is_graph_op(op) else flow.producers.get(op.result):
@@ -111,7 +114,7 @@ class _Grouper:
             sources = {self.groups[v] for v in member.inputs if v in self.groups and self._is_late(v, member)}
             if any(source.position > group.position for source in sources):
                 continue
-            if product and group not in sources and _are_siblings(group, product):
+            if product and self.merges and group not in sources and _are_siblings(group, product):
                 return group
             if not product and (self._fits_rows(group, member) or self._is_epilogue(group, member)):
                 return group
@@ -121,7 +124,7 @@ class _Grouper:
         return value not in self.flow.constants or self._is_constant(reader)
 
     def _fits_rows(self, group: Group, member: Generic) -> bool:
-        if group.kind != "rows":
+        if group.kind != "rows" or not self.fuses:
             return False
         members = sorted([*group.members, member], key=lambda each: self.order[each.result])
         return as_rows([self.steps[each] for each in members if isinstance(each, Generic)]) is not None

@@ -9,16 +9,17 @@ from mlir import ir
 from aicomp.dialects.types import set_attributes
 from aicomp.passes.lower.calls import calls_in, entry_points
 from aicomp.passes.lower.merge_siblings import MAX_PARTS
-from aicomp.passes.registry import define_pass
+from aicomp.passes.registry import define_pass, is_enabled
 
 
 @define_pass
 def overlap_launches(module: ir.Operation) -> None:
     """Number the runs of consecutive launches that do not read each other's results."""
+    most = MAX_PARTS if is_enabled(module, "elide-barriers") else 1
     for function in entry_points(module):
         wave, count, written = 0, 0, set[ir.Value]()
         for call in calls_in(function):
-            if count == MAX_PARTS or not written.isdisjoint(call.inputs):
+            if count == most or not written.isdisjoint(call.inputs):
                 wave, count, written = wave + 1, 0, set()
             written.update(call.outputs)
             count += 1

@@ -1,4 +1,8 @@
 // RUN: aicomp-opt %s --target=cuda:sm_90a --decompose --graph-to-linalg --fuse-elementwise --group-kernels | FileCheck %s
+// RUN: aicomp-opt %s --target=cuda:sm_90a --disable=merge-siblings,fuse-reductions --decompose --graph-to-linalg \
+// RUN:   --fuse-elementwise --group-kernels | FileCheck %s --check-prefix=OFF
+
+// OFF-COUNT-9: scf.execute_region
 
 !t = tensor<64x64xf32>
 

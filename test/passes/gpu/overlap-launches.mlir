@@ -1,4 +1,8 @@
 // RUN: aicomp-opt %s --target=cuda:sm_90a --graph-to-linalg --group-kernels --outline-kernels --overlap-launches | FileCheck %s
+// RUN: aicomp-opt %s --target=cuda:sm_90a --disable=elide-barriers --graph-to-linalg --group-kernels --outline-kernels \
+// RUN:   --overlap-launches | FileCheck %s --check-prefix=OFF
+
+// OFF: aicomp.wave = 2
 
 // CHECK: call @{{.*}}aicomp.wave = 0
 // CHECK: call @{{.*}}aicomp.wave = 0
