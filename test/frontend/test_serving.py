@@ -90,7 +90,7 @@ def test_ctrl_c_stops_a_compilation(same, monkeypatch, where):
     tracer = torch._dynamo.output_graph.OutputGraph
     owner, name = (codegen, "generate") if where == "generating" else (tracer, "compile_subgraph")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, name, lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        patch.setattr(owner, name, lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
         fast(x)
     same(fast(x), model(x))
     assert aicomp.explain(fast).kernels

@@ -13,6 +13,7 @@ from aicomp.runtime.program import Program
 from aicomp.target import CHIPS, CudaTarget, Target, parse_target
 
 KINDS = ("cpu", "cuda")
+LARGE_BYTES = 16 << 20  # The C library often maps a result of this size afresh, and then each page of it is a fault.
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,21 @@ class Device:
     load: Callable[[Program], Any]  # Gives an executable, with `prepare` and `run`.
     context: Callable[[], int]  # The first argument of both.
     allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # From sizes and strides.
+    allocate_large: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
 @cache
 def device_for(device: torch.device) -> Device:
     if device.type == "cuda":
         return _gpu(device)
-    from aicomp.runtime.cpu import Executable
+    from aicomp.runtime.cpu import Executable, ask_for_huge_pages
 
-    return Device("cpu", Executable, torch.get_num_threads, private.allocate_cpu)
+    def allocate_large(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        tensor: torch.Tensor = private.allocate_cpu(sizes, strides, dtype)
+        ask_for_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
+        return tensor
+
+    return Device("cpu", Executable, torch.get_num_threads, private.allocate_cpu, allocate_large)
 
 
 def _gpu(device: torch.device) -> Device:
@@ -50,7 +57,7 @@ def _gpu(device: torch.device) -> Device:
     properties = torch.cuda.get_device_properties(device)
     chip = chip_for(properties.name, properties.major, properties.minor)
     load = partial(Executable, device=device.index, allocate=memory)
-    return Device(f"cuda:{chip}", load, partial(stream_of, device.index), quickest)
+    return Device(f"cuda:{chip}", load, partial(stream_of, device.index), quickest, quickest)
 
 
 def chip_for(name: str, major: int, minor: int) -> str:

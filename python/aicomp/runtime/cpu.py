@@ -53,7 +53,16 @@ define void @parallel(ptr %function, ptr %argument, i64 %threads) {
 }
 """
 _recordings: list[list[tuple[Kernel, int]]] = []
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _names, _linking = itertools.count(), threading.RLock()
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """For the whole huge pages within memory that has not been touched yet. The system is free to refuse."""
+    skipped = -address % HUGE_PAGE
+    if size - skipped >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        _madvise(address + skipped, (size - skipped) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)
 
 
 class Block:
@@ -65,11 +74,9 @@ class Block:
             self._pages = mmap.mmap(-1, size + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise MemoryError(f"aicomp could not allocate {size:,} bytes for a call") from error
-        if slack > 1:
-            with contextlib.suppress(OSError, AttributeError):
-                self._pages.madvise(mmap.MADV_HUGEPAGE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
         self.address, self.size = start + -start % slack, size
+        ask_for_huge_pages(start, len(self._pages))
 
 
 @cache

@@ -223,7 +223,9 @@ class _Writer:
         inputs = [self.moved(node, part.device) for node in part.inputs]
         for node in part.outputs:
             layout = self.layout(node.meta["val"])
-            self.lines.append(f"{self.new_name(node)} = allocate{number}({layout})")
+            size = node.meta["val"].numel() * node.meta["val"].element_size()
+            is_large = not isinstance(size, int) or size >= devices.LARGE_BYTES  # A symbolic size may become so.
+            self.lines.append(f"{self.new_name(node)} = allocate{'_large' * is_large}{number}({layout})")
         outputs = [self.names[node] for node in part.outputs]
         pointers = [
             "0" if position not in program.read_by_main else f"address({name})" for position, name in enumerate(inputs)
