@@ -5,7 +5,6 @@ from functools import partial
 
 from mlir import ir
 
-from aicomp.dialects.function import size_arguments
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.types import get_attribute, to_size
 from aicomp.passes.cpu import machine_code
@@ -20,7 +19,7 @@ from aicomp.passes.cpu.update_in_place import update_in_place
 from aicomp.passes.cpu.winograd import winograd
 from aicomp.passes.graph.decompose_attention import decompose_attention
 from aicomp.passes.graph.pipeline import BEFORE_FUSION, CLEAN_UP
-from aicomp.passes.lower.calls import arguments, calls_in, entry_points, inputs_read, kernel_functions
+from aicomp.passes.lower.calls import entry_points, kernel_functions, program_fields
 from aicomp.passes.lower.fuse_elementwise import fuse_elementwise
 from aicomp.passes.lower.graph_to_linalg import graph_to_linalg
 from aicomp.passes.lower.kernels import KernelBody
@@ -62,20 +61,13 @@ def assembly(module: ir.Operation) -> str:
 
 def describe(module: ir.Operation) -> Callable[[ir.Operation], Program]:
     """Reads a module at the "linalg" stage, and gives what makes its program once it is at the last."""
-    entries = {function.name.value: function for function in entry_points(module)}
-    main = entries["main"]
+    main = next(function for function in entry_points(module) if function.name.value == "main")
     summaries = {name: _summarise(KernelBody(kernel)) for name, kernel in kernel_functions(module).items()}
     program = partial(
         Program,
         target=cpu_target_of(module).name,
-        size_count=len(size_arguments(main)),
-        input_count=len(arguments(main, "input", "weight")),
-        output_count=len(arguments(main, "output")),
-        prepared_from=inputs_read(entries["prepare"]) if "prepare" in entries else (),
-        read_by_main=inputs_read(main),
-        prepared_bytes=get_attribute(module, "prepared_bytes", 0),
         is_parallel=get_attribute(main.operation, "parallel"),
-        kernels=tuple(call.describe(*summaries[call.callee]) for call in calls_in(main)),
+        **program_fields(module, summaries),
     )
 
     def finish(lowered: ir.Operation) -> Program:

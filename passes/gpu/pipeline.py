@@ -7,7 +7,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import func, gpu
 
-from aicomp.dialects.function import operations, size_arguments
+from aicomp.dialects.function import operations
 from aicomp.dialects.types import IndexMap, from_attribute, get_attribute, to_size
 from aicomp.passes.gpu.choose_schedules import choose_schedules
 from aicomp.passes.gpu.decompose_wide_attention import decompose_wide_attention
@@ -28,7 +28,7 @@ from aicomp.passes.graph.graph_dce import graph_dce
 from aicomp.passes.graph.hoist_elementwise import hoist_elementwise
 from aicomp.passes.graph.remove_empty import remove_empty
 from aicomp.passes.graph.simplify import simplify
-from aicomp.passes.lower.calls import arguments, calls_in, entry_points, inputs_read, kernel_functions
+from aicomp.passes.lower.calls import arguments, calls_in, entry_points, kernel_functions, program_fields
 from aicomp.passes.lower.fuse_elementwise import fuse_elementwise
 from aicomp.passes.lower.graph_to_linalg import graph_to_linalg
 from aicomp.passes.lower.outline_kernels import outline_kernels
@@ -95,16 +95,10 @@ def describe(module: ir.Operation) -> Callable[[ir.Operation], Program]:
     program = partial(
         Program,
         target=cuda_target_of(module).name,
-        size_count=len(size_arguments(main)),
-        input_count=len(arguments(main, "input", "weight")),
-        output_count=len(arguments(main, "output")),
-        prepared_from=inputs_read(entries["prepare"]) if "prepare" in entries else (),
-        read_by_main=inputs_read(main),
-        prepared_bytes=get_attribute(module, "prepared_bytes", 0),
         shared_bytes=to_size(get_attribute(main.operation, "workspace_bytes")),
         thread_bytes=ZERO,
         is_parallel=True,
-        kernels=tuple(call.describe(*summaries[call.callee]) for call in calls_in(main)),
+        **program_fields(module, summaries),
     )
 
     def finish(lowered: ir.Operation) -> Program:

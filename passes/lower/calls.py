@@ -1,6 +1,8 @@
 """`@main` and `@prepare` once the kernels are outlined: allocations and calls."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir
 from mlir.dialects import func
@@ -69,3 +71,18 @@ def add_arguments(function: func.FuncOp, types: list[ir.Type], marks: list[ir.At
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([a.type for a in block.arguments], []))
     function.arg_attrs = [*old_marks, *marks]
     return added
+
+
+def program_fields(module: ir.Operation, summaries: Mapping[str, tuple[str, str]]) -> dict[str, Any]:
+    """What a `Program` holds for any target. `summaries` has each kernel's results and schedule, in words."""
+    entries = {function.name.value: function for function in entry_points(module)}
+    main = entries["main"]
+    return {
+        "size_count": len(size_arguments(main)),
+        "input_count": len(arguments(main, "input", "weight")),
+        "output_count": len(arguments(main, "output")),
+        "prepared_from": inputs_read(entries["prepare"]) if "prepare" in entries else (),
+        "read_by_main": inputs_read(main),
+        "prepared_bytes": get_attribute(module, "prepared_bytes", 0),
+        "kernels": tuple(call.describe(*summaries[call.callee]) for call in calls_in(main)),
+    }
