@@ -95,6 +95,10 @@ def operations(block: ir.Block) -> list[ir.Operation]:
     return [op.operation for op in block]
 
 
+def is_unused(value: ir.Value) -> bool:
+    return next(iter(value.uses), None) is None
+
+
 def size_arguments(function: func.FuncOp) -> list[ir.Value]:
     sizes = []
     for argument in function.arguments:

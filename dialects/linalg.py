@@ -16,7 +16,7 @@ from mlir import ir
 from aicomp.dialects import elementwise, scalar
 from aicomp.dialects.body import BodyReader, BodyWriter, size_value
 from aicomp.dialects.context import IRError
-from aicomp.dialects.function import operations
+from aicomp.dialects.function import is_unused, operations
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import (
@@ -61,7 +61,7 @@ class Generic:
     def erase(self) -> None:
         """Its result must have no uses."""
         for part in reversed(self.parts):
-            if not any(True for _ in part.result.uses):
+            if is_unused(part.result):
                 part.erase()
 
     def replace(self, nest: Nest, inputs: Sequence[ir.Value], sizes: Sequence[ir.Value], **attributes: Any) -> Generic:

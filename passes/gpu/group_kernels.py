@@ -13,7 +13,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from aicomp.dialects import graph, scalar
-from aicomp.dialects.function import functions, operations
+from aicomp.dialects.function import functions, is_unused, operations
 from aicomp.dialects.linalg import Generic, write_nest
 from aicomp.dialects.types import type_of
 from aicomp.passes.gpu.contraction import Contraction, as_contraction
@@ -59,7 +59,7 @@ def _duplicate_views(function: func.FuncOp) -> None:
                 with ir.InsertionPoint(op), source.operation.location:
                     op.operands[number] = write_nest(source.nest, source.inputs, flow.sizes, **source.attributes).result
     for generic in reversed(flow.generics):
-        if not any(True for _ in generic.result.uses):
+        if is_unused(generic.result):
             generic.erase()
 
 

@@ -1,8 +1,7 @@
 from mlir import ir
 
 from aicomp.dialects import graph
-from aicomp.dialects.function import functions, operations
-from aicomp.passes.graph.rewrite import is_unused
+from aicomp.dialects.function import functions, is_unused, operations
 from aicomp.passes.registry import define_pass
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from mlir import ir
 
 from aicomp.dialects import graph
-from aicomp.dialects.function import functions, operations
+from aicomp.dialects.function import functions, is_unused, operations
 
 ELEMENTWISE = ("unary", "binary", "select", "cast")
 Rule = Callable[[graph.Op], ir.Value | None]
@@ -21,10 +21,6 @@ class Pattern:
 
 def pattern(*names: str) -> Callable[[Rule], Pattern]:
     return lambda rule: Pattern(names, rule)
-
-
-def is_unused(value: ir.Value) -> bool:
-    return next(iter(value.uses), None) is None
 
 
 def has_one_use(value: ir.Value) -> bool:

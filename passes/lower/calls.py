@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from aicomp.dialects.context import IRError, origins
-from aicomp.dialects.function import functions, operations, size_arguments
+from aicomp.dialects.function import functions, is_unused, operations, size_arguments
 from aicomp.dialects.types import from_attribute, get_attribute
 from aicomp.runtime.program import Kernel
 
@@ -62,7 +62,7 @@ def arguments(function: func.FuncOp, *roles: str) -> list[ir.Value]:
 
 def inputs_read(function: func.FuncOp) -> tuple[int, ...]:
     """The numbers of the inputs, weights included, that an entry point uses."""
-    return tuple(n for n, value in enumerate(arguments(function, "input", "weight")) if any(True for _ in value.uses))
+    return tuple(n for n, value in enumerate(arguments(function, "input", "weight")) if not is_unused(value))
 
 
 def add_arguments(function: func.FuncOp, types: list[ir.Type], marks: list[ir.Attribute]) -> list[ir.Value]:
