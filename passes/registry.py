@@ -2,13 +2,14 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mlir import ir
 from mlir.passmanager import PassManager
 
 import aicomp.passes
+from aicomp import extensions
 from aicomp.dialects.types import get_attribute, set_attributes
 from aicomp.errors import CompileError
 from aicomp.target import CpuTarget, CudaTarget, Target, parse_target
@@ -39,6 +40,18 @@ def all_passes() -> dict[str, Pass]:
     files = pkgutil.walk_packages(aicomp.passes.__path__, "aicomp.passes.")
     values = [value for file in files for value in vars(importlib.import_module(file.name)).values()]
     return {value.name: value for value in values if isinstance(value, Pass) and value.summary}
+
+
+def with_users_passes(stage: str, passes: Sequence[Pass]) -> Iterator[Pass]:
+    """The passes that lead to a stage, with those from `aicomp.register_pass` in their places."""
+
+    def beside(anchor: str, is_before: bool) -> list[Pass]:
+        return [added.step for added in extensions.PASSES if (added.anchor, added.is_before) == (anchor, is_before)]
+
+    yield from beside(stage, True)
+    for step in passes:
+        yield from (*beside(step.name, True), step, *beside(step.name, False))
+    yield from beside(stage, False)
 
 
 def configure(module: ir.Operation, target: Target, disabled: frozenset[str] = frozenset()) -> None:

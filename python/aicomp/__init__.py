@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from aicomp.errors import CompileError, UnsupportedError
 
 if TYPE_CHECKING:
-    from aicomp.api import FallbackWarning, compile, explain, lower
+    from aicomp.api import FallbackWarning, compile, lower
+    from aicomp.explaining import explain
     from aicomp.runtime.saved import load
     from aicomp.runtime.saved_file import LoadError
     from aicomp.saving import save
@@ -26,7 +27,8 @@ __all__ = [
     "save",
 ]
 _HOMES = {
-    **dict.fromkeys(["compile", "explain", "lower", "FallbackWarning"], "api"),
+    **dict.fromkeys(["compile", "lower", "FallbackWarning"], "api"),
+    "explain": "explaining",
     "save": "saving",
     "load": "runtime.saved",
     "LoadError": "runtime.saved_file",

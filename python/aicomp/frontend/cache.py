@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from aicomp import extensions
 from aicomp.frontend import private
 
 DEFAULT_MEGABYTES = 1024
@@ -36,13 +37,15 @@ def folder() -> Path:
 
 
 def key_for(*facts: object) -> str:
-    return _digest(repr((_versions(), facts)).encode())
+    return _digest(repr((_versions(), extensions.fingerprint(), facts)).encode())
 
 
 def read(key: str) -> Iterator[Any]:
     """The sound entries under the key, latest first."""
     if os.environ.get("AICOMP_DUMP_DIR"):
         return  # The user wants to see each stage.
+    if extensions.PASSES:
+        return  # No key can tell all that a user's Python depends on.
     for path, status in _entries(f"{key}-"):
         if status.st_uid != os.getuid() or status.st_mode & 0o022:
             continue
@@ -60,6 +63,8 @@ def read(key: str) -> Iterator[Any]:
 
 
 def write(key: str, value: object) -> None:
+    if extensions.PASSES:
+        return
     stream = io.BytesIO()
     try:
         _Pickler(stream).dump(value)
