@@ -1,19 +1,22 @@
-"""`compile`, `explain` and `lower`."""
+"""`compile` and `lower`."""
 
 import importlib.util
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch.export import ExportedProgram
+
+from aicomp.exported import unpacked
 from aicomp.frontend.module import dispatcher_of, wrap
 from aicomp.frontend.options import Options, Schedule
-from aicomp.frontend.report import FallbackWarning, Report
+from aicomp.frontend.report import FallbackWarning
 
-__all__ = ["FallbackWarning", "compile", "explain", "lower"]
+__all__ = ["FallbackWarning", "compile", "lower"]
 
 
 def compile(
-    model: Callable[..., Any] | str | os.PathLike[str],
+    model: Callable[..., Any] | ExportedProgram | str | os.PathLike[str],
     *,
     fallback: bool = True,
     target: str | None = None,
@@ -26,7 +29,7 @@ def compile(
     A compiled module shares the original's weights, attributes and hooks.
 
     Args:
-        model: An `nn.Module`, a function of tensors, or the path of an ONNX file.
+        model: An `nn.Module`, a function of tensors, a `torch.export` program, or the path of a .pt2 or ONNX file.
         fallback: Whether what cannot be compiled runs in PyTorch. If not, it raises `UnsupportedError`.
         target: A processor to compile for, such as "cpu:haswell". By default the host's; "cuda" must be asked for.
         disable: The names of optimisations to leave out.
@@ -34,22 +37,15 @@ def compile(
         schedule: What `explain(fast).schedule` gave after tuning, or a JSON file of it, to use without searching.
     """
     options = Options.checked(fallback, target, disable, tune, schedule)
-    if isinstance(model, str | os.PathLike):
+    source: Any = unpacked(model)
+    if isinstance(source, str | os.PathLike):
         if importlib.util.find_spec("onnx") is None:
             raise ModuleNotFoundError("compiling an ONNX file needs the onnx package: pip install onnx", name="onnx")
         from aicomp.onnx import compile_file
 
-        return compile_file(model, options)
-    _require_model(model, "compile")
-    return wrap(model, options)
-
-
-def explain(compiled: Callable[..., Any]) -> Report:
-    """The kernels and fallbacks of the latest call, and the reason for each compilation. It prints well."""
-    dispatcher = dispatcher_of(compiled) or dispatcher_of(getattr(compiled, "__func__", None))
-    if dispatcher is None:
-        raise TypeError(f"aicomp.explain takes what aicomp.compile returned, not a plain {type(compiled).__name__}")
-    return dispatcher.journal.report()
+        return compile_file(source, options)
+    _require_model(source, "compile")
+    return wrap(source, options)
 
 
 def lower(
@@ -73,7 +69,7 @@ def lower(
     """
     from aicomp.frontend.capture.lower import lower_call
 
-    _require_model(model, "lower")
+    _require_model(model := unpacked(model), "lower")
     if not isinstance(inputs, tuple | list):
         raise TypeError(f"inputs must be a tuple of the model's arguments, such as (x,), not a {type(inputs).__name__}")
     model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model

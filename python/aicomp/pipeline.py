@@ -19,7 +19,7 @@ from aicomp.dialects.function import verify_graph
 from aicomp.dialects.types import set_attributes
 from aicomp.errors import CompileError
 from aicomp.optimisations import check_names
-from aicomp.passes.registry import Pass, configure
+from aicomp.passes.registry import Pass, configure, with_users_passes
 from aicomp.runtime.program import Program
 from aicomp.target import Target
 
@@ -91,7 +91,7 @@ def _run(module: ir.Operation, back_end: ModuleType, disable: frozenset[str]) ->
     latest = dump("input")
     verify_graph(module)
     for stage, passes in back_end.STAGES.items():
-        for step in passes:
+        for step in with_users_passes(stage, passes):
             if step.name in disable:
                 continue
             try:
