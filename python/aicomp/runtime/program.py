@@ -49,6 +49,7 @@ class Program:
     is_parallel: bool  # Whether a second thread would have anything to do.
     kernels: tuple[Kernel, ...]
     launch: Any = None  # Whatever else the target's runtime needs, as JSON data.
+    in_place: tuple[int, ...] = ()  # The outputs that may have the address of the input which they update.
 
     def workspace_bytes(self, sizes: tuple[int, ...], threads: int) -> int:
         return int(self.shared_bytes.evaluate(sizes) + threads * self.thread_bytes.evaluate(sizes))
