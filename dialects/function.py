@@ -38,6 +38,7 @@ class Port:
     type: Tensor
     strides: Shape | None = None
     is_weight: bool = False  # It seldom changes, so what is derived from it may be kept between calls.
+    is_discarded: bool = False  # A result that the caller does not get: it is computed because that may fail.
 
     @property
     def buffer(self) -> Buffer:
@@ -46,7 +47,8 @@ class Port:
 
     @property
     def attributes(self) -> ir.DictAttr:
-        entries = {"aicomp.weight": ir.UnitAttr.get()} if self.is_weight else {}
+        flags = {"aicomp.weight": self.is_weight, "aicomp.discarded": self.is_discarded}
+        entries = {name: ir.UnitAttr.get() for name, is_set in flags.items() if is_set}
         if self.buffer != Port(self.type).buffer:
             entries["aicomp.strides"] = to_attribute(self.strides)
         return ir.DictAttr.get(entries)
@@ -87,6 +89,11 @@ def set_results(function: func.FuncOp, results: Sequence[tuple[ir.Value, Port]])
     function.result_attrs = ir.ArrayAttr.get([port.attributes for _, port in results])
 
 
+def add_discarded_results(function: func.FuncOp, values: Sequence[ir.Value]) -> None:
+    discarded = [(value, Port(type_of(value), is_discarded=True)) for value in values]
+    set_results(function, [*output_ports(function), *discarded])
+
+
 def functions(module: ir.Operation) -> list[func.FuncOp]:
     return [op for op in module.regions[0].blocks[0] if isinstance(op, func.FuncOp) and not op.is_external]
 
@@ -120,7 +127,9 @@ def _ports(function: func.FuncOp, values: list[ir.Value], name: str) -> list[tup
             strides = tuple(map(to_size, entries["aicomp.strides"])) if "aicomp.strides" in entries else None
             if strides is not None and len(strides) != value.type.rank:
                 raise IRError(function.operation, f"needs a stride for each axis of {value.type}")
-            ports.append((value, Port(type_of(value), strides, "aicomp.weight" in entries)))
+            ports.append(
+                (value, Port(type_of(value), strides, "aicomp.weight" in entries, "aicomp.discarded" in entries))
+            )
     return ports
 
 

@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from mlir import ir
 from mlir.dialects import arith, func, llvm, scf
@@ -67,6 +67,11 @@ def _branch(block: ir.Block) -> Iterator[None]:
     with ir.InsertionPoint(block):
         yield
         scf.YieldOp([])
+
+
+def _is_ok(team: ir.Value) -> ir.Value:
+    status = llvm.load(ir.IntegerType.get_signless(32), _advance(team, STATUS))
+    return arith.cmpi(arith.CmpIPredicate.eq, status, constant_value(0, status.type))
 
 
 def _build_barrier(target: CpuTarget) -> None:
@@ -151,7 +156,11 @@ def _build_thread(entry: func.FuncOp, name: str, shared_bytes: Expr, thread_byte
             if owner := get_attribute(op, "thread", 0):
                 rank = arith.xori(thread, arith.remui(emitter.position(owner), threads))
                 rank = arith.minui(rank, emitter.position(1))
-            func.CallOp([], op.attributes["callee"].value, [*sizes, *buffers, *fixed, rank, threads], loc=op.location)
+            # A call that fails leaves its inputs as they were.
+            with _branch(scf.IfOp(_is_ok(team)).then_block) if get_attribute(op, "overwrites") else nullcontext():
+                func.CallOp(
+                    [], op.attributes["callee"].value, [*sizes, *buffers, *fixed, rank, threads], loc=op.location
+                )
         func.CallOp([], "read_clock", [_advance(clock, 8 * len(calls)), thread])
         func.ReturnOp([])
 

@@ -73,7 +73,8 @@ def _rename(op: ir.Operation, renamed: dict[ir.Value, ir.Value]) -> None:
 
 
 def _outline(main: func.FuncOp, kernels: dict[str, str], hints: tuple[int, ...]) -> None:
-    old_sizes, inputs, outputs = size_arguments(main), input_ports(main), output_ports(main)
+    old_sizes, inputs = size_arguments(main), input_ports(main)
+    outputs = [(value, port) for value, port in output_ports(main) if not port.is_discarded]
     types = [size.type for size in old_sizes] + [port.buffer.to_ir() for _, port in (*inputs, *outputs)]
     roles: list[dict[str, ir.Attribute]] = [{}] * len(old_sizes) + [
         {"aicomp.weight" if port.is_weight else "aicomp.input": ir.UnitAttr.get()} for _, port in inputs

@@ -63,9 +63,10 @@ def test_custom_op_that_writes(agree):
     agree(function, lambda: (torch.randn(3, 4),), fallback=True)
 
 
-def test_custom_op_with_a_wrong_fake_is_an_error():
-    with pytest.raises(RuntimeError, match="fake implementation"):
-        aicomp.compile(lambda x: too_short(x) + 1)(torch.randn(4096))
+def test_custom_op_with_a_wrong_fake_runs_in_pytorch(same):
+    x = torch.randn(4096)
+    with pytest.warns(aicomp.FallbackWarning, match="fake implementation"):
+        same(aicomp.compile(lambda x: too_short(x) + 1)(x), too_short(x) + 1)
 
 
 def test_complex_numbers(agree):

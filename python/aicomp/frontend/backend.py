@@ -4,19 +4,21 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import devices, private, progress
-from aicomp.frontend.capture import dynamo, graphs, repairs, training
+from aicomp.frontend.capture import dynamo, failures, graphs, repairs, training
+from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
-from aicomp.frontend.capture.retrace import fake_value, placeholders
+from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders
 from aicomp.frontend.host import OverlapError
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Code, Runner
+from aicomp.frontend.replay import Replay
 from aicomp.frontend.report import PYTHON, Compilation, Fallback, Journal, Report, refuse, user_line
 
 
@@ -92,7 +94,14 @@ class _Graph:
     """One of Dynamo's graphs, compiled."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: Options) -> None:
+        ending, self._held = dynamo.break_reason(module), list[Tensor]()
+        if not graphs.needs_gradients(module):
+            dynamo.unwrap_floats(module)
+            module, self._held = dynamo.lift_attributes(module)
+            examples = [*examples, *self._held]
         self._module, self._options = module, options
+        self._replay: Replay | None = None
+        self._caught: str | None = None  # A line that may fail inside a `try`.
         self._codes: list[Code] = []
         self._notes: list[Fallback] = []
         self.failure: Fallback | None = None  # Why all of it runs in PyTorch.
@@ -102,15 +111,20 @@ class _Graph:
         self._layouts = _layouts([examples[position] for position in self._weights])
         self._fits = _checker([examples[position] for position in self._weights])
         self.inputs = graphs.describe_inputs(module, self._weights)
+        eager = partial(failures.run_eagerly, module)
         try:
             self._run = self._compile(examples)
+            if self._replay:
+                self._run = self._replay.around(self._run, eager, self._note_replay)
         except UntraceableError as error:
             line = user_line(error.stack_trace) if error.stack_trace else graphs.first_line(module)
             self.failure = Fallback("a whole graph", line, str(error))
             if not options.fallback:
                 raise refuse(self.failure) from error
             self._run, self._codes, self._notes = module.forward, [], [self.failure]
-        if ending := dynamo.break_reason(module):
+        if self._caught and options.fallback:  # The error would come from the graph's call, outside the `try`.
+            dynamo.skip_frame(f"the `try` around {self._caught} must see its errors")
+        if ending:
             self._notes.append(Fallback(PYTHON, user_line(ending[1]), ending[0]))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -118,6 +132,7 @@ class _Graph:
             call.graphs[self] = None
         elif self.failure:
             _shared_journal.notify(self.failure)
+        inputs = (*inputs, *self._held)
         weights = [inputs[position] for position in self._weights]
         if not self._fits(*weights):
             # By default Dynamo misses `weight.data = other`, and compiled code must not read past a tensor's end.
@@ -125,7 +140,10 @@ class _Graph:
                 results: Sequence[Any] = self._module(*inputs)
                 return results
             self._fits = _checker(weights)
-        return self._run(*inputs)
+        try:
+            return self._run(*inputs)
+        except OverlapError:
+            return self._infer_in_order(*inputs)
 
     def report(self) -> Report:
         return Report.combined([*(code.report() for code in self._codes), Report(fallbacks=self._notes)])
@@ -135,33 +153,48 @@ class _Graph:
             raise UntraceableError("one of its tensors is of a subclass, or is not dense memory")
         if graphs.needs_gradients(self._module):
             return training.with_backward(self._module, examples, self._compile_for_training)
-        dynamo.unwrap_floats(self._module)
-        self._codes.append(graphs.plan_graph(self._module, self._weights, self._options, examples=examples).link())
+        traced = self._trace(self._module)
+        self._codes.append(make_plan(traced, self._weights, self._options, False, examples=examples).link())
         return self._infer
 
     def _compile_for_training(self, graph: fx.GraphModule) -> Runner:
         """Weights change at each step, so nothing is prepared from them."""
-        self._codes.append(graphs.plan_graph(graph, (), self._options, is_guarded=False).link())
+        self._codes.append(make_plan(self._trace(graph), (), self._options, False, is_guarded=False).link())
         return self._codes[-1].bind(())
+
+    def _trace(self, graph: fx.GraphModule) -> Traced:
+        traced = graphs.trace_graph(graph, inputs_overlap=False)
+        if not self._codes:  # It is no backward graph.
+            self._replay = failures.replay_for(traced)
+            self._caught = failures.catching_line(traced)
+        return traced
+
+    def _note_replay(self, fallback: Fallback) -> None:
+        if not self._options.fallback:
+            raise refuse(fallback)
+        call = _call.get()
+        (call.journal if call else _shared_journal).notify(fallback)
 
     def _infer(self, *inputs: Any) -> Sequence[Any]:
         weights, others = [inputs[i] for i in self._weights], [inputs[i] for i in self._others]
-        try:
-            return self._codes[0].bind(weights)(*others)
-        except OverlapError:
-            return self._overlapping.bind(weights)(*others)
+        return self._codes[0].bind(weights)(*others)
+
+    def _infer_in_order(self, *inputs: Any) -> Sequence[Any]:
+        return self._overlapping.bind([inputs[i] for i in self._weights])(*[inputs[i] for i in self._others])
 
     @cached_property
     def _overlapping(self) -> Code:
         with dynamo.tracing_settings():
-            return graphs.plan_graph(self._module, self._weights, self._options, inputs_overlap=True).link()
+            traced = graphs.trace_graph(self._module, inputs_overlap=True)
+            return make_plan(traced, self._weights, self._options, inputs_overlap=True).link()
 
 
 def _is_weight(node: fx.Node, example: Any) -> bool:
     if not isinstance(fake_value(node), Tensor) or not private.is_plain(example):
         return False
     is_static = all(isinstance(size, int) for size in (*fake_value(node).shape, *fake_value(node).stride()))
-    return is_static and (isinstance(example, torch.nn.Parameter) or "._buffers[" in dynamo.input_name(node))
+    is_held = node.meta.get("is_held") or "._buffers[" in dynamo.input_name(node)
+    return is_static and (is_held or isinstance(example, torch.nn.Parameter))
 
 
 def _checker(weights: Sequence[Tensor]) -> Callable[..., bool]:

@@ -87,7 +87,7 @@ class Dispatcher:
         values = recipe.guards.evaluate(frame)
         if isinstance(values, Mismatch):
             raise NotWholeError(Fallback("the call as one graph", "the call", f"while it was traced, {values.reason}"))
-        self._variants.append(variant := Variant(recipe, recipe.link(self._recompute), self.journal))
+        self._variants.append(variant := Variant(recipe, recipe.link(self._recompute), self.journal, self._note_replay))
         self.examples.append(describe_call(*frame[1:]))
         entry = self._select(variant, frame, values)
         self.journal.history.append(Compilation(reason, recipe.inputs, time.perf_counter() - start, bool(stored)))
@@ -151,6 +151,10 @@ class Dispatcher:
     def _run_in_pytorch(self, frame: Frame, reason: str) -> Any:
         self._give_notice(fallback := Fallback("the whole model", "this call", reason))
         return self._run_model(frame, [fallback])
+
+    def _note_replay(self, fallback: Fallback) -> None:
+        self.journal.latest = (lambda: Report(fallbacks=[fallback]),)
+        self._give_notice(fallback)
 
     def _give_notice(self, fallback: Fallback) -> None:
         if not self.options.fallback:

@@ -10,6 +10,7 @@ from torch import Tensor
 from aicomp.frontend.deferred import Deferred, Recompute
 from aicomp.frontend.guards import Guards, Mismatch
 from aicomp.frontend.plan import Code, Plan
+from aicomp.frontend.replay import Notify, Replay
 from aicomp.frontend.report import Fallback, Journal, Report
 from aicomp.frontend.warm import Changes, WarmCheck
 
@@ -36,20 +37,25 @@ class Recipe:
     inputs: str
     history: bytes  # The sizes seen up to this call, pickled, so that loading a recipe need not import Dynamo.
     deferred: Deferred | None  # If autograd is on, though the plan is for inference.
+    replay: Replay | None
 
     def link(self, recompute: Recompute) -> Code:
         code = self.plan.link() if self.plan else Code(lambda _: tuple, Report)
         return self.deferred.around(code, recompute) if self.deferred else code
 
 
+def _call_eagerly(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
 class Variant:
     """A recipe at work on one model."""
 
-    def __init__(self, recipe: Recipe, code: Code, journal: Journal) -> None:
+    def __init__(self, recipe: Recipe, code: Code, journal: Journal, notify: Notify) -> None:
         self.recipe, self.code = recipe, code
         self.warm: Callable[[Any, Any], Any] | None = None
         self.is_current: Callable[[], object] = bool  # Whether the model is as `warm` expects.
-        self._journal, self._changes = journal, Changes()
+        self._journal, self._notify, self._changes = journal, notify, Changes()
 
     def entry(self, values: list[Any]) -> Callable[..., Any]:
         """A function of the model, `args` and `kwargs`, for a call whose guards' steps gave these values."""
@@ -58,7 +64,13 @@ class Variant:
     def _entries(self, values: list[Any]) -> Callable[[Sequence[Tensor]], Callable[..., Any]]:
         scope = {name: values[step] for name, step in self.recipe.globals.items()}
         bytecode, name, bind = self.recipe.bytecode, self.recipe.graph_name, self.code.bind
-        return lambda weights: types.FunctionType(bytecode, {**scope, name: bind(weights)})
+        replay, notify = self.recipe.replay, self._notify
+
+        def entry(weights: Sequence[Tensor]) -> Callable[..., Any]:
+            function = types.FunctionType(bytecode, {**scope, name: bind(weights)})
+            return replay.around(function, _call_eagerly, notify) if replay else function
+
+        return entry
 
     def warm_up(self, frame: Sequence[Any], values: list[Any]) -> None:
         """Writes `warm` for the objects of this call."""

@@ -1,6 +1,7 @@
 """From a functional graph of ATen operators to the graph dialect."""
 
+from aicomp.importer.checks import may_fail
 from aicomp.importer.convert import import_graph, why_unsupported
 from aicomp.importer.decompose import decompositions
 
-__all__ = ["decompositions", "import_graph", "why_unsupported"]
+__all__ = ["decompositions", "import_graph", "may_fail", "why_unsupported"]

@@ -12,11 +12,12 @@ from torch import Tensor, fx
 
 from aicomp.dialects import types
 from aicomp.dialects.context import new_context, source_location
-from aicomp.dialects.function import Port, build_module
+from aicomp.dialects.function import Port, add_discarded_results, build_module, functions
 from aicomp.errors import CompileError
 from aicomp.frontend.report import user_line
 from aicomp.importer import ops  # noqa: F401 (it fills the table)
 from aicomp.importer.array import Array, full
+from aicomp.importer.checks import add_checks, may_fail
 from aicomp.importer.registry import CONVERTERS, Call, dtype_of, require
 from aicomp.importer.sizes import Sizes
 from aicomp.symbolic import Shape
@@ -42,6 +43,8 @@ def import_graph(graph: fx.Graph, weights: Collection[int] = ()) -> tuple[ir.Mod
     for node in calls:
         fx.node.map_aggregate((node.args, tuple(node.kwargs.values()), node.meta["val"]), partial(_declare, sizes))
 
+    checks: list[ir.Value] = []
+
     def body(arguments: list[ir.Value]) -> list[tuple[ir.Value, Shape]]:
         values: dict[fx.Node, Any] = dict(zip(inputs, map(Array, arguments), strict=True))
         for node in calls:
@@ -52,11 +55,16 @@ def import_graph(graph: fx.Graph, weights: Collection[int] = ()) -> tuple[ir.Mod
             else:
                 with _location(node):
                     values[node] = _convert(node, sizes, values)
-        return [(values[node].value, strides[node]) for node in outputs]
+        results = [values[node].value for node in outputs]
+        suspects = [_location(node) for node in calls if may_fail(node)]
+        checks.extend(add_checks(ir.InsertionPoint.current.block, results, suspects))
+        return [(value, strides[node]) for value, node in zip(results, outputs, strict=True)]
 
     ports = [Port(_type(sizes, node.meta["val"]), strides[node], is_weight) for node, is_weight in inputs.items()]
     with new_context(), ir.Location.unknown():
-        return build_module(ports, body, sizes.hints), sizes.sources
+        module = build_module(ports, body, sizes.hints)
+        add_discarded_results(functions(module.operation)[0], checks)
+        return module, sizes.sources
 
 
 def why_unsupported(node: fx.Node) -> str | None:

@@ -3,25 +3,27 @@
 import builtins
 import copy
 import gc
+import operator
 import random
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, exc, pgo, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from aicomp.frontend.capture import layers, repairs
-from aicomp.frontend.capture.retrace import placeholders
+from aicomp.frontend.capture.retrace import fake_value, placeholders
 
 _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # A module that counts its calls would be compiled for each count.
@@ -213,6 +215,33 @@ def break_reason(module: fx.GraphModule) -> tuple[str, str] | None:
         return None
     stack = "\n".join(f'File "{frame.filename}", line {frame.lineno}' for frame in reason.user_stack)
     return str(CaptureError(Exception(reason.reason))), stack
+
+
+def skip_frame(reason: str) -> None:
+    """Called from a backend: has Python run the frame, if Dynamo may. What it calls is still compiled."""
+    with suppress(AttributeError):  # The graph is not Dynamo's.
+        if not InstructionTranslator.current_tx().one_graph:
+            raise exc.SkipFrame(reason)
+
+
+def lift_attributes(module: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
+    """Under Inductor's freezing, the graph holds its weights. Gives one that takes them last, and them."""
+
+    def held(graph: fx.Graph) -> list[fx.Node]:
+        return [node for node in graph.find_nodes(op="get_attr") if isinstance(fake_value(node), torch.Tensor)]
+
+    if not held(module.graph):
+        return module, []
+    graph, tensors = copy.deepcopy(module.graph), []
+    first = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
+    for node in held(graph):
+        tensors.append(operator.attrgetter(str(node.target))(module))
+        with graph.inserting_before(first):
+            lifted = graph.placeholder(f"{node.name}_held")
+        lifted.meta.update(example_value=fake_value(node), is_held=True)
+        node.replace_all_uses_with(lifted)
+        graph.erase_node(node)
+    return fx.GraphModule(module, graph), tensors
 
 
 def unwrap_floats(module: fx.GraphModule) -> None:

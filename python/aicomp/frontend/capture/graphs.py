@@ -6,12 +6,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from aicomp.frontend import progress
-from aicomp.frontend.capture import fakes
+from aicomp.frontend.capture import failures, fakes
 from aicomp.frontend.capture.partition import owner
-from aicomp.frontend.capture.planner import describe, make_plan
+from aicomp.frontend.capture.planner import describe
 from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders, retrace
-from aicomp.frontend.options import Options
-from aicomp.frontend.plan import Plan
 from aicomp.frontend.report import user_line
 
 
@@ -25,19 +23,10 @@ def needs_gradients(module: fx.GraphModule) -> bool:
 def trace_graph(module: fx.GraphModule, inputs_overlap: bool) -> Traced:
     progress.stage("decomposing")
     traced = retrace(module, inputs_overlap)
+    if not inputs_overlap and failures.fails_after_changes(traced):
+        traced = retrace(module, inputs_overlap=True)  # It cannot be replayed, so each write is made in its turn.
     progress.stage("generating code")
     return traced
-
-
-def plan_graph(
-    module: fx.GraphModule,
-    weights: Sequence[int],
-    options: Options,
-    inputs_overlap: bool = False,
-    is_guarded: bool = True,
-    examples: Sequence[Any] = (),
-) -> Plan:
-    return make_plan(trace_graph(module, inputs_overlap), weights, options, inputs_overlap, is_guarded, examples)
 
 
 def can_run_again(traced: Traced) -> bool:

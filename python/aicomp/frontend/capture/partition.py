@@ -60,7 +60,7 @@ def partition(graph: fx.Graph) -> list[Part | fx.Node]:
         sources = {homes.get(owner(operand)) for operand in node.all_input_nodes}
         if _runs_in_pytorch(node, homes):
             writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-            if current and current not in sources and not writes:
+            if current and current not in sources and not (writes or node.meta.get("is_irreversible")):
                 steps.insert(len(steps) - 1, node)  # It need not end the part.
             else:
                 steps.append(node)

@@ -2,7 +2,8 @@
 
 In the graph, `meta["val"]` has the sizes and strides that eager PyTorch would give, and `meta["host"]` says why a
 node has to run in PyTorch. Sizes appear among the arguments as they are, with no nodes of their own. The only
-nodes that write to memory are host nodes, so any plan that keeps the nodes in order is right.
+nodes that write to memory are host nodes, so any plan that keeps the nodes in order is right. A node is kept though
+unused if it `has_effects` or `may_fail`, and it `is_irreversible` if the caller could tell that it has run.
 """
 
 from __future__ import annotations
@@ -81,13 +82,13 @@ class Recorder(fakes.TorchDispatchMode):
             if entry.is_input:
                 self._write_back(entry)
         self._node("output", "output", (tuple(self._arguments(list(outputs))),), {}, None)
-        self.graph.eliminate_dead_code(lambda node: node.op != "call_function" or node.meta.get("has_effects", False))
+        self.graph.eliminate_dead_code(_must_stay)
         return self.graph
 
-    def add_host_call(self, target: Any, args: Any, kwargs: Any, result: Any, reason: str) -> Any:
+    def add_host_call(self, target: Any, args: Any, kwargs: Any, result: Any, reason: str, **meta: Any) -> Any:
         """Records a call that PyTorch will make, and that may have effects."""
         node = self._call(target, args, kwargs, result)
-        node.meta.update(host=reason, has_effects=True)
+        node.meta.update(host=reason, has_effects=True, **meta)
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -207,6 +208,8 @@ class Recorder(fakes.TorchDispatchMode):
             node.meta["host"] = BOOKKEEPING if is_transfer else reason
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "host" in node.meta
         node.meta["has_effects"] = is_random or fakes.returns_nothing(func) or func.namespace not in ("aten", "prims")
+        node.meta["may_fail"] = importer.may_fail(node)
+        node.meta["is_irreversible"] = fakes.returns_nothing(func) and func.namespace != "aten"
 
     def _attempt(self, record: Callable[[], bool]) -> bool:
         """Keeps the nodes that are recorded if all can be compiled. One call to PyTorch is better than several."""
@@ -350,22 +353,27 @@ class Recorder(fakes.TorchDispatchMode):
             entry.latest = stored
 
     def _mutate_in_memory(self, func: Any, args: Any, kwargs: Any, result: Any, reason: str) -> Any:
-        for tensor in fakes.written_arguments(func, args, kwargs):
-            if (root := self._entries[id(tensor)].root).is_input:
-                self._write_back(root)
-                self.written_inputs.add(root.node)
-        return self.add_host_call(func, args, kwargs, result, reason)
+        roots = [self._entries[id(tensor)].root for tensor in fakes.written_arguments(func, args, kwargs)]
+        for root in (inputs := [root for root in roots if root.is_input]):
+            self._write_back(root)
+            self.written_inputs.add(root.node)
+        return self.add_host_call(func, args, kwargs, result, reason, is_irreversible=bool(inputs))
 
     def _write_back(self, root: _Entry) -> None:
         if (latest := root.latest) is None:
             return
         root.latest = None
         self.written_inputs.add(root.node)
-        self.add_host_call(aten.copy_.default, (root.tensor, latest.tensor), {}, root.tensor, BOOKKEEPING)
+        operands = root.tensor, latest.tensor
+        self.add_host_call(aten.copy_.default, operands, {}, root.tensor, BOOKKEEPING, is_irreversible=True)
         # Views that were made of a value must now show the memory.
         for entry in list(self._entries.values()):
             if entry.parent and entry.view and entry.root is root:
                 entry.node = self._entries[id(self._recording(entry.view.of, entry.parent.tensor))].node
+
+
+def _must_stay(node: fx.Node) -> bool:
+    return bool(node.op != "call_function" or node.meta.get("has_effects") or node.meta.get("may_fail"))
 
 
 def _tensors(tree: Any) -> list[Tensor]:

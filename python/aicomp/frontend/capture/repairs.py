@@ -2,6 +2,7 @@
 
 import logging
 import numbers
+import operator
 import sys
 import types
 from collections import defaultdict
@@ -12,9 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo import convert_frame, pgo, source, trace_rules
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import VariableBuilder
@@ -74,6 +76,16 @@ def _build_variable(self: Any, value: Any) -> Any:
     return _dynamo_build_variable(self, value)
 
 
+def _remove_unused(self: Any) -> None:
+    """Dynamo drops an unused `x[positions]`, which may have to raise an error. It keeps method calls."""
+    for node in self.graph.find_nodes(op="call_function", target=operator.getitem) if current.get() else ():
+        operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+        if not node.users and sum(isinstance(operand, Tensor) for operand in operands) > 1:
+            with self.graph.inserting_after(node):
+                self.graph.call_method("__getitem__", node.args).meta = dict(node.meta)
+    _dynamo_remove_unused(self)
+
+
 def _compile_frame(*args: Any, **kwargs: Any) -> Any:
     """Changing the settings around each call instead would cost more than a small model does."""
     work = current.get()
@@ -101,6 +113,8 @@ for _logger in (convert_frame.__name__, "torch._dynamo.variables.tensor", "torch
     logging.getLogger(_logger).addFilter(_keep_quiet)
 _dynamo_build_variable = VariableBuilder.__call__
 VariableBuilder.__call__ = _build_variable  # type: ignore[method-assign]
+_dynamo_remove_unused = OutputGraph.remove_unused_graphargs
+OutputGraph.remove_unused_graphargs = _remove_unused  # type: ignore[method-assign]
 _dynamo_compile_frame, convert_frame._compile = convert_frame._compile, _compile_frame
 _dynamo_sizes_seen, pgo.get_code_state = pgo.get_code_state, _sizes_seen
 _dynamo_is_skipped, trace_rules.check = trace_rules.check, cast(Any, _is_skipped)

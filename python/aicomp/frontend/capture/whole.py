@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aicomp.frontend import devices
-from aicomp.frontend.capture import dynamo, graphs, steps, training, translate
+from aicomp.frontend.capture import dynamo, failures, graphs, steps, training, translate
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.guards import LOCALS
@@ -50,7 +50,7 @@ def _compile(
     names = sorted(used.intersection(captured.scope) - {captured.graph_name})
     scope = {name: translator.steps.locate_value(captured.scope[name]) for name in names}
 
-    plan, deferred, inputs, is_portable = None, None, "", False
+    plan, deferred, replay, inputs, is_portable = None, None, None, "", False
     if graph is not None:
         if graphs.needs_gradients(graph):
             if not (may_defer and translator.is_in_eval_mode):
@@ -59,6 +59,9 @@ def _compile(
         traced = graphs.trace_graph(graph, inputs_overlap)
         if deferred and not graphs.can_run_again(traced):
             raise NotWholeError(None)
+        replay = failures.replay_for(traced)
+        if options.fallback and not replay and (line := failures.catching_line(traced)):
+            raise NotWholeError(Fallback(PYTHON, line, "a `try` around it must see its errors"))
         plan = make_plan(traced, positions, options, inputs_overlap, examples=captured.examples)
         inputs = graphs.describe_inputs(graph, positions)
         is_portable = plan.is_portable and _calls_only_pytorch(graph) and not (deferred and deferred.owner)
@@ -66,7 +69,9 @@ def _compile(
             translator.add_setting(devices.precision_settings)
 
     guards, history = translator.finish(), pickle.dumps(captured.history)
-    recipe = Recipe(guards, captured.bytecode, captured.graph_name, scope, weights, plan, inputs, history, deferred)
+    recipe = Recipe(
+        guards, captured.bytecode, captured.graph_name, scope, weights, plan, inputs, history, deferred, replay
+    )
     return recipe, is_portable and translator.is_portable
 
 
