@@ -113,7 +113,34 @@ class BodyWriter:
                         ir.Operation.create("scf.yield", [], [self.value(arm)])
                 self.known = outer
                 return branch.result
+            case "word":
+                fields = [self.value(arg) for arg in node.args]
+                vector = create("vector.from_elements", ir.VectorType.get([len(fields)], fields[0].type), *fields)
+                words = create("vector.bitcast", ir.VectorType.get([1], type), vector)
+                return create("vector.extract", type, words, static_position=to_attribute([0]))
+            case "dot":
+                factors = [_fields(self.value(arg), dtype, type) for arg, dtype in zip(node.args, node.data, strict=True)]
+                products = create("arith.mulf" if node.dtype.is_float else "arith.muli", factors[0].type, *factors)
+                return create("vector.reduction", type, products, kind=ir.Attribute.parse("#vector.kind<add>"))
         return arithmetic(node, type, [self.value(arg) for arg in node.args])
+
+
+def _fields(word: ir.Value, dtype: DType, wide: ir.Type) -> ir.Value:
+    """A vector of the word's fields, widened."""
+    words, shape = create("vector.broadcast", ir.VectorType.get([1], word.type), word), [4 // dtype.bytes]
+    fields = create("vector.bitcast", ir.VectorType.get(shape, element_type(dtype)), words)
+    extension = "extf" if dtype.is_float else "extsi" if dtype.is_signed else "extui"
+    return create(f"arith.{extension}", ir.VectorType.get(shape, wide), fields)
+
+
+def _follow(op: ir.Operation, value: ir.Value, *names: str) -> ir.Operation:
+    """The last of a chain of ops, each of which gives the first operand of the one before."""
+    for name in names:
+        if not isinstance(value, ir.OpResult) or not value.owner.name.startswith(name):
+            raise IRError(op, "uses vectors, and is neither a word nor the dot product of two")
+        found = value.owner.operation
+        value = found.operands[0]
+    return found
 
 
 def _convert(value: ir.Value, type: ir.Type) -> ir.Value:
@@ -177,6 +204,14 @@ class BodyReader:
             return indirect(indirects.index(node))
         raise IRError(op, "is not an index expression")
 
+    def _read_dot(self, op: ir.Operation) -> Scalar:
+        words, dtypes = [], []
+        for factor in _follow(op, op.operands[0], "arith.mul").operands:
+            words.append(self.value(_follow(op, factor, "arith.ext", "vector.bitcast", "vector.broadcast").operands[0]))
+            sign = "u" * (factor.owner.name == "arith.extui")
+            dtypes.append(DType(f"{sign}{factor.owner.operands[0].type.element_type}"))
+        return scalar.dot(words[0], words[1], tuple(dtypes))
+
     def _read(self, op: ir.Operation) -> Scalar:
         name, operands = op.name, list(op.operands)
         if name == "builtin.unrealized_conversion_cast":
@@ -187,6 +222,11 @@ class BodyReader:
             return self.load(operands[0], at, *indirects)
         if name == "scf.if":
             return scalar.guard(self.value(operands[0]), *[self.read(region.blocks[0]) for region in op.regions])
+        if name == "vector.extract":
+            fields = _follow(op, operands[0], "vector.bitcast", "vector.from_elements").operands
+            return scalar.word(*map(self.value, fields))
+        if name == "vector.reduction":
+            return self._read_dot(op)
         if str(op.result.type) not in DType._value2member_map_ or not name.startswith(("arith.", "math.")):
             raise IRError(op, "cannot be in the body of a nest")
         dtype = DType(str(op.result.type))

@@ -18,6 +18,7 @@ from aicomp.dialects.types import Tensor, loop_index, loops
 from aicomp.symbolic import Expr, Shape, Variable
 
 T = TypeVar("T")
+PRODUCTS = ("arith.mulf", "arith.muli", "dot")
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,7 @@ class Nest:
     @cached_property
     def factors(self) -> tuple[Scalar, ...]:
         """The two factors of a contraction, which is a sum of products of different things; otherwise none."""
-        if (
-            self.reduction
-            and self.reduction.combiner == "add"
-            and self.reduction.term.op in ("arith.mulf", "arith.muli")
-        ):
+        if self.reduction and self.reduction.combiner == "add" and self.reduction.term.op in PRODUCTS:
             first, second = self.reduction.term.args
             if first.variables != second.variables and loads_in(first) and loads_in(second):
                 return first, second

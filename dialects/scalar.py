@@ -10,6 +10,8 @@ is an `arith` or `math` op by its MLIR name, or one of these:
     guard      `args[1]` if `args[0]` else `args[2]`; unlike a select, it does not touch the other's memory
     check      `args[1]`, and the call fails with the status `data` unless `args[0]`
     total      the result of the nest's reduction
+    word       the int32 whose fields are `args`, the lowest first
+    dot        the sum of the products of two words' fields, whose types are `data`
 
 Nothing here knows whether it will run on scalars, vector lanes or GPU threads.
 """
@@ -185,6 +187,14 @@ def check(condition: Scalar, value: Scalar, status: Status) -> Scalar:
 
 def fma(first: Scalar, second: Operand, addend: Operand) -> Scalar:
     return apply("math.fma", first, first.like(second), first.like(addend))
+
+
+def word(*fields: Scalar) -> Scalar:
+    return Scalar("word", DType.int32, fields)
+
+
+def dot(first: Scalar, second: Scalar, fields: tuple[DType, ...]) -> Scalar:
+    return Scalar("dot", DType.float32 if fields[0].is_float else DType.int32, (first, second), fields)
 
 
 def compare(predicate: str, first: Scalar, second: Scalar) -> Scalar:

@@ -19,7 +19,7 @@ from aicomp.dialects.nest import Nest, copy_nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, set_attributes, type_of
 from aicomp.passes.cpu.register_tiles import GATHER, Vectorised, best_tiles
-from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_stride, minor_axis
+from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_step, lane_stride, minor_axis
 from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
@@ -79,8 +79,8 @@ def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool)
     if lanes not in nest.axes_of(load):
         return Reading(STRIDED * choice.arithmetic * distant)
     loop, axes = nest.loops[lanes], nest.axes_of(load)
-    axis = minor_axis(load.data.index, loop)
-    contiguous = source in (axis, ANY_AXIS) if offset is None else lane_stride(offset, loop, width) == 1
+    axis = minor_axis(load.data.index, loop, step := lane_step(nest, load, lanes))
+    contiguous = source in (axis, ANY_AXIS) if offset is None else lane_stride(offset, loop, width) == step
     iterations = product(nest.extents if load in nest.term_loads else nest.type.shape).evaluate(choice.hints)
     elements = nest.operands[load.data.operand].size.evaluate(choice.hints)
     reuse = product(size for n, size in enumerate(nest.type.shape) if n not in axes).evaluate(choice.hints)
@@ -119,11 +119,15 @@ def _key(nest: Nest) -> str:
     return f"lanes {name_of([nest])}"
 
 
+def may_pack(flow: Dataflow) -> bool:
+    """Whether the weights are few enough to be held twice."""
+    sizes = [flow.measure(type_of(value).size) * type_of(value).dtype.bytes for value in flow.weights]
+    return sum(sizes) <= PACKING_LIMIT
+
+
 class Chooser:
     def __init__(self, flow: Dataflow, target: CpuTarget, propagates: bool, decisions: Decisions) -> None:
-        self.flow, self.target = flow, target
-        weight_bytes = sum(flow.measure(type_of(value).size) * type_of(value).dtype.bytes for value in flow.weights)
-        self.may_pack = weight_bytes <= PACKING_LIMIT
+        self.flow, self.target, self.may_pack = flow, target, may_pack(flow)
         self.chosen: dict[Generic, Choice] = {}
         # Forwards, the best cost of everything up to each choice; backwards, the choice that suits the consumers.
         self.costs: dict[Generic, dict[Choice, float]] = {}

@@ -9,6 +9,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from mlir import ir
@@ -20,7 +22,9 @@ from aicomp.dialects.scalar import TRUE, Scalar
 from aicomp.dialects.types import element_type, to_attribute
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.approximations import storage_dtype
+from aicomp.passes.cpu.dot_products import accumulate
 from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Size, Variable, expr
+from aicomp.target import DotProduct
 
 # LLVM has instructions for these; the other math ops are calls to the C library.
 NATIVE = {f"math.{name}" for name in ("absf", "fma", "sqrt", "floor", "ceil", "trunc", "roundeven", "copysign")}
@@ -171,6 +175,10 @@ class Emitter:
                 return create("arith.cmpi", type, *operands, predicate=to_attribute(scalar.SIGNED_PREDICATES["ge"]))
             case "load":
                 return self._load(node, mask)
+            case "word":
+                return self.value(self._word(node), mask)
+            case "dot":  # Its third argument is the total so far.
+                return accumulate(DotProduct(node.data), *[self.widen(self.value(arg, mask)) for arg in node.args])
             case "check":
                 with self._when(mask.both & ~node.args[0], mask):
                     code = constant_value(int(node.data), element_type(DType.int32))
@@ -196,6 +204,15 @@ class Emitter:
         if node.op.startswith("math.") and node.op not in NATIVE:
             return self._call(node, element, operands)
         return arithmetic(node, type, operands)
+
+    def _word(self, node: Scalar) -> Scalar:
+        """One load, if that is where the fields lie."""
+        first, count, bits = node.args[0], len(node.args), 32 // len(node.args)
+        if first.op == "load" and not first.args and not (offset := first.data.index[0]) % count:
+            if node.args == tuple(scalar.load(first.data.operand, first.dtype, [offset + n]) for n in range(count)):
+                return scalar.load(first.data.operand, DType.int32, [offset // count])
+        fields = [field.to(DType.int32) & (1 << bits) - 1 for field in node.args]
+        return reduce(or_, [field << number * bits for number, field in enumerate(fields)])
 
     def _any(self, condition: Scalar, mask: Mask) -> ir.Value:
         value = self.value(condition, mask)
@@ -252,6 +269,8 @@ class Emitter:
                 {Variable("i", number): self.define(create("arith.index_cast", type, *operands))}
             )
         element, (start, scattered) = memory_element(node.dtype), self._address(offset)
+        if memory.type.element_type != element:  # A word of narrow elements.
+            memory = create("builtin.unrealized_conversion_cast", flat_memref(node.dtype), memory)
         if scattered is None and self.lane not in offset.variables:
             if mask.guard is not TRUE:  # The first element is always there to be read in vain.
                 start = create("arith.select", self.index, self._any(mask.both, Mask()), start, self.position(0))

@@ -15,7 +15,7 @@ from aicomp.passes.cpu.prefetch import find_stream
 from aicomp.passes.cpu.segments import Block, NestSchedule, Range, Segment, cut, static_range
 from aicomp.symbolic import Expr, Variable, expr
 
-MAX_WINDOW = 7  # An innermost reduction this short is unrolled, and neighbouring outputs share its loads.
+MAX_WINDOW = 8  # An innermost reduction this short is unrolled, and neighbouring outputs share its loads.
 CHAIN = 256  # Additions into one accumulator.
 _KINDS = {"max": ("maximumf", "maxsi", "maxui"), "min": ("minimumf", "minsi", "minui")}
 
@@ -197,6 +197,8 @@ class NestWriter:
         for term in terms:
             if self.nest.reduction.combiner == "add" and term.op == "arith.mulf":
                 total = scalar.fma(term.args[0], term.args[1], total)
+            elif term.op == "dot":
+                total = Scalar("dot", term.dtype, (*term.args, total), term.data)
             else:
                 total = elementwise.combine(self.nest.reduction.combiner, total, term)
         return total

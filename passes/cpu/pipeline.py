@@ -12,7 +12,9 @@ from aicomp.passes.cpu.assign_layouts import assign_layouts
 from aicomp.passes.cpu.build_entry import build_entry
 from aicomp.passes.cpu.choose_lanes import choose_lanes
 from aicomp.passes.cpu.fuse_kernels import fuse_kernels
+from aicomp.passes.cpu.pack_factors import pack_factors
 from aicomp.passes.cpu.place_barriers import place_barriers
+from aicomp.passes.cpu.read_words_in_place import read_words_in_place
 from aicomp.passes.cpu.split_reductions import split_reductions
 from aicomp.passes.cpu.tile_and_vectorize import tile_and_vectorize
 from aicomp.passes.cpu.update_in_place import update_in_place
@@ -39,6 +41,8 @@ STAGES: dict[str, list[Pass]] = {
         winograd,
         graph_to_linalg,
         fuse_elementwise,
+        pack_factors,
+        read_words_in_place,
         split_reductions,
         choose_lanes,
         assign_layouts,

@@ -19,7 +19,7 @@ from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import Nest, loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import get_attribute
-from aicomp.passes.cpu.vectors import NO_LANES, lane_count, minor_axis
+from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_step, minor_axis
 from aicomp.passes.lower.work import SIMPLE, work
 from aicomp.symbolic import CACHE_SIZE, Expr
 from aicomp.target import CpuTarget
@@ -32,6 +32,7 @@ TILE_OVERHEAD = 10.0  # Cycles to set a reduction's loops up and drain them.
 LOAD_PRESSURE = 0.15  # Loads never hide entirely behind the arithmetic.
 PANEL_RATE = 28.0  # Bytes per cycle that the L2 cache keeps up beside the arithmetic.
 PANEL_SPILL = 0.08  # The loss for each third of the L2 cache by which a panel is too large.
+UNPACKING = 0.6  # Some of the shifts and conversions that make a factor run beside the multiplications.
 DOT_FORM = 1.4  # With lanes along the reduction, both factors stream from the L2 cache.
 MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
 ALIASED_ROWS = 8  # Rows a multiple of 4 KiB apart fall into one set of the L1 cache, which has at least 8 ways.
@@ -99,7 +100,7 @@ class Vectorised:
             per_tile = np.zeros(len(tiles)) + 0.7 * finish + 2 * LOAD * (points(range(rank)) + len(nest.loads))
         if nest.reduction:
             loads = loading(nest.term_loads)
-            arithmetic = (work(nest.reduction.term) + SIMPLE * (not nest.factors)) * self.width * points(shares)
+            arithmetic = self.width * sum(cycles * points(axes) for axes, cycles in self._term_cycles.items())
             step = np.maximum(np.maximum(arithmetic, loads), LATENCY) + LOAD_PRESSURE * loads + 0.25
             if nest.factors and 0 <= self.lanes < rank:
                 # A panel of vectors streams from the L2 cache, which must hold it and the next one.
@@ -112,15 +113,27 @@ class Vectorised:
             per_tile = per_tile + TILE_OVERHEAD + step * math.prod(counts[rank:])
         return np.asarray(per_tile * math.prod(counts[:rank]))
 
+    @cached_property
+    def _term_cycles(self) -> dict[frozenset[int], float]:
+        """The arithmetic of one step, by the loops that it depends on: a tile unpacks each factor only once."""
+        nest, every = self.nest, frozenset(range(len(self.nest.extents)))
+        assert nest.reduction
+        cycles: dict[frozenset[int], float] = defaultdict(float)
+        cycles[every] = SIMPLE + work(nest.reduction.term) * (not nest.factors)
+        for factor in nest.factors:
+            cycles[nest.axes_of(factor)] += UNPACKING * (work(factor) + SIMPLE * (factor.op == "arith.extf"))
+        return cycles
+
     def _load_cycles(self, load: Scalar) -> float:
         if self.lanes not in self.nest.axes_of(load):
             return LOAD
-        axis = minor_axis(load.data.index, self.nest.loops[self.lanes])
+        step = lane_step(self.nest, load, self.lanes)
+        axis = minor_axis(load.data.index, self.nest.loops[self.lanes], step)
         if axis is None or any(self.lanes in self.nest.axes_of(arg) for arg in load.args):
             return GATHER * lane_count(self.target)
         # A sliding window is out of line with the cache, so each load touches two lines.
         slides = sum(load.data.index[axis].terms.get((loop,)) == 1 for loop in self.nest.loops) > 1
-        return LOAD * self.width * (1 + slides)
+        return LOAD * self.width * (1 + slides) / step
 
     def candidates(self, sizes: Tile) -> Iterator[dict[int, int]]:
         """Tiles that fit the registers, as {loop: rows or vectors}."""

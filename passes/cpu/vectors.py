@@ -2,6 +2,9 @@
 
 from functools import lru_cache
 
+from aicomp.dialects import scalar
+from aicomp.dialects.nest import Nest
+from aicomp.dialects.scalar import Scalar
 from aicomp.symbolic import CACHE_SIZE, Expr, Shape, Variable, ceil_divide, expr
 from aicomp.target import CpuTarget
 
@@ -25,6 +28,15 @@ def lane_stride(offset: Expr, loop: Variable, lanes: int) -> Expr | None:
     return offset.substitute({loop: lane.expr + first}).stride(lane)
 
 
-def minor_axis(index: Shape, loop: Variable) -> int | None:
-    """The axis of a tensor that the loop steps along one element at a time, carries aside."""
-    return max((axis for axis, position in enumerate(index) if position.terms.get((loop,)) == 1), default=None)
+def minor_axis(index: Shape, loop: Variable, step: int = 1) -> int | None:
+    """The axis of a tensor that the loop goes along `step` elements at a time, carries aside."""
+    return max((axis for axis, position in enumerate(index) if position.terms.get((loop,)) == step), default=None)
+
+
+@lru_cache(CACHE_SIZE)
+def lane_step(nest: Nest, load: Scalar, lanes: int) -> int:
+    """How many elements apart the lanes of a contiguous load are: one, or a word if that is what each lane takes."""
+    for node in scalar.walk(*nest.roots):
+        if node.op == "word" and load in node.args and minor_axis(load.data.index, nest.loops[lanes]) is None:
+            return len(node.args)
+    return 1

@@ -58,7 +58,7 @@ def _is_anchor(generic: Generic) -> bool:
     return generic.nest.reduction is not None or "aicomp.unroll" in generic.operation.attributes
 
 
-def _only_moves(nest: Nest) -> bool:
+def only_moves(nest: Nest) -> bool:
     return all(node.op in ("load", "guard", "holds", "arith.andi", "constant") for node in scalar.walk(nest.body))
 
 
@@ -135,10 +135,10 @@ class Planner:
             root, at, in_term, _ = sites[0]
             aligned = root.nest.type.shape == nest.type.shape and at == nest.type.index and not in_term
             return self.epilogues and len(sites) == 1 and aligned and not (is_anchor and root in self.anchors)
-        if in_contraction and not _only_moves(nest):
+        if in_contraction and not only_moves(nest):
             return False
         if isinstance(target_of(flow.function.operation.parent), CudaTarget) and any(site.in_term for site in sites):
-            if _only_moves(nest) and len(nest.loads) == 1 and not nest.loads[0].args:
+            if only_moves(nest) and len(nest.loads) == 1 and not nest.loads[0].args:
                 return True  # A GPU's copies fill in the padding for nothing.
             if in_contraction:
                 return False

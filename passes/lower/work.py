@@ -30,6 +30,8 @@ def operation_count(nest: Nest) -> Expr:
     """Arithmetic operations in all, with a multiply-add as two."""
 
     def count(root: Scalar) -> int:
+        if root.op == "dot":
+            return int(8 // root.data[0].bytes - 1)
         return sum(node.dtype.is_float and _CYCLES.get(node.op) != 0 for node in scalar.walk(root))
 
     return nest.type.size * count(nest.body) + (

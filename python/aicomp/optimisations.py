@@ -14,6 +14,7 @@ OPTIMISATIONS = {
     "fuse-elementwise": "inlining maps and views into their consumers",
     "epilogues": "applying elementwise ops to a reduction's registers",
     "duplicate-producers": "recomputing a cheap map for each of its consumers",
+    "dot-products": "the instructions that multiply pairs of bfloat16s, or four bytes, at once",
     "split-reductions": "cutting long reductions into chunks",
     "fuse-reductions": "kernels of several stages, whose intermediates stay in the cache",
     "merge-siblings": "one launch for kernels that share an input",

@@ -2,12 +2,23 @@
 
 import os
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 from pathlib import Path
 
+from aicomp.dtypes import DType
 from aicomp.errors import CompileError
 
 KIB = 1024
+
+
+class DotProduct(Enum):
+    """An instruction that multiplies the fields of two words, which have these types, and adds the products up."""
+
+    BFLOAT16 = (DType.bfloat16, DType.bfloat16)  # AVX-512 BF16.
+    MIXED_BYTES = (DType.uint8, DType.int8)  # VNNI.
+    SIGNED_BYTES = (DType.int8, DType.int8)  # NEON's `sdot`.
+    INT16 = (DType.int16, DType.int16)  # x86's `pmaddwd`.
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class CpuTarget:
     l2_bytes: int
     threads: int  # How many to plan for. The code runs on any number.
     name: str
+    dot_products: tuple[DotProduct, ...]
 
     @property
     def runs_here(self) -> bool:
@@ -68,6 +80,17 @@ _FAMILIES = {
     "apple-m1 apple-m2 apple-m3 apple-m4",
 }
 PROCESSORS = {name: family for family, names in _FAMILIES.items() for name in names.split()}
+# The LLVM features that give each dot product, and the processors that have one of them.
+_DOT_PRODUCTS = {
+    DotProduct.BFLOAT16: ("avx512bf16", "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5"),
+    DotProduct.MIXED_BYTES: (
+        "avx512vnni avxvnni",
+        "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake sapphirerapids emeraldrapids "
+        "graniterapids znver4 znver5 alderlake raptorlake meteorlake arrowlake lunarlake sierraforest",
+    ),
+    DotProduct.SIGNED_BYTES: ("dotprod", _FAMILIES[_NEON].removeprefix("cortex-a72")),
+    DotProduct.INT16: ("sse2", " ".join(_FAMILIES[family] for family in (_AVX512, _AVX2, _SSE))),
+}
 # The tiles of each family in the host's own instructions, so that any host can check their results.
 EMULATED = {"host-avx512": _AVX512, "host-avx2": _AVX2, "host-neon": _NEON}
 CHIPS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120")
@@ -83,10 +106,12 @@ def parse_target(name: str, threads: int | None = None) -> Target:
         return _host(threads)
     if device == "cpu" and model in EMULATED:
         host = _host(threads)
-        return CpuTarget(host.triple, host.processor, host.features, *EMULATED[model], threads, name)
+        dots = host.dot_products if EMULATED[model][0] <= host.vector_bytes else ()
+        return CpuTarget(host.triple, host.processor, host.features, *EMULATED[model], threads, name, dots)
     if device == "cpu" and model in PROCESSORS:
         triple = f"{'aarch64' if PROCESSORS[model] == _NEON else 'x86_64'}-unknown-linux-gnu"
-        return CpuTarget(triple, model, "", *PROCESSORS[model], threads, name)
+        dots = tuple(dot for dot, (_, processors) in _DOT_PRODUCTS.items() if model in processors.split())
+        return CpuTarget(triple, model, "", *PROCESSORS[model], threads, name, dots)
     raise CompileError(
         f"unknown target {name!r}: use 'cpu', 'cuda', 'cpu:' with one of {', '.join(PROCESSORS)}, "
         f"or 'cuda:' with one of {', '.join(CHIPS)}"
@@ -106,4 +131,5 @@ def _host(threads: int) -> CpuTarget:
     processor, l2_file = llvm.get_host_cpu_name(), Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
     if l2_file.exists():
         l2_bytes = int(l2_file.read_text(encoding="ascii").strip().removesuffix("K")) * KIB
-    return CpuTarget(triple, processor, features.flatten(), vector_bytes, registers, l2_bytes, threads, "cpu")
+    dots = tuple(dot for dot, (names, _) in _DOT_PRODUCTS.items() if any(map(features.get, names.split())))
+    return CpuTarget(triple, processor, features.flatten(), vector_bytes, registers, l2_bytes, threads, "cpu", dots)
