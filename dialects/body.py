@@ -119,7 +119,9 @@ class BodyWriter:
                 words = create("vector.bitcast", ir.VectorType.get([1], type), vector)
                 return create("vector.extract", type, words, static_position=to_attribute([0]))
             case "dot":
-                factors = [_fields(self.value(arg), dtype, type) for arg, dtype in zip(node.args, node.data, strict=True)]
+                factors = [
+                    _fields(self.value(arg), dtype, type) for arg, dtype in zip(node.args, node.data, strict=True)
+                ]
                 products = create("arith.mulf" if node.dtype.is_float else "arith.muli", factors[0].type, *factors)
                 return create("vector.reduction", type, products, kind=ir.Attribute.parse("#vector.kind<add>"))
         return arithmetic(node, type, [self.value(arg) for arg in node.args])

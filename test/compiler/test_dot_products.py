@@ -12,7 +12,7 @@ from compiler.random_graphs import TARGETS
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table = nn.Embedding(300, 66)
+        self.table = nn.Embedding(300, 2050)
 
     def forward(self, tokens):
         return F.linear(self.table(tokens), self.table.weight)
