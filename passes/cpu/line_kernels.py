@@ -19,6 +19,7 @@ from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter, Mask
 from aicomp.passes.cpu.task_writer import Memory
+from aicomp.passes.cpu.update_kernel import write_update
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ONE, ZERO, Expr, Shape, Size, ceil_divide, product, unflatten
 
@@ -43,7 +44,7 @@ def _grid(op: Op, lanes: int) -> Shape:
 
 
 def line_task_count(op: Op, lanes: int) -> Expr:
-    return product(_grid(op, lanes))
+    return ONE if op.name == "update" else product(_grid(op, lanes))
 
 
 class _Task:
@@ -193,9 +194,13 @@ def _sort(task: _Task) -> None:
     task.repeat(count - 1, pop)
 
 
-LINE_KERNELS = {"scan": _scan, "scatter": _scatter, "sort": _sort}
+_ALONG_LINES = {"scan": _scan, "scatter": _scatter, "sort": _sort}
+LINE_KERNELS = (*_ALONG_LINES, "update")
 
 
 def write_line_task(emitter: Emitter, op: Op, memories: Mapping[ir.Value, Memory], number: ir.Value) -> None:
     with op.operation.location:
-        LINE_KERNELS[op.name](_Task(emitter, op, memories, number))
+        if op.name == "update":
+            write_update(emitter, op, memories)
+        else:
+            _ALONG_LINES[op.name](_Task(emitter, op, memories, number))

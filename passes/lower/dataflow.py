@@ -11,7 +11,7 @@ from aicomp.dialects import scalar
 from aicomp.dialects.function import Port, input_ports, operations, output_ports, size_arguments, size_hints
 from aicomp.dialects.linalg import Generic, read_nests
 from aicomp.dialects.nest import Nest
-from aicomp.dialects.types import Buffer, symbol_count, type_of
+from aicomp.dialects.types import Buffer, get_attribute, symbol_count, type_of
 from aicomp.passes.registry import is_enabled
 from aicomp.symbolic import CACHE_SIZE, Expr
 
@@ -31,6 +31,8 @@ class Dataflow:
         others = [op for op in operations(function.entry_block) if op not in parts]
         # What something other than a nest reads, such as the caller, has to be in memory.
         self.escaping = {value for op in others for value in captured_values(op)}
+        if any(op.name == "graph.update" for op in others):  # Fused with what follows an update, a check would be late.
+            self.escaping |= {generic.result for generic in self.generics if can_fail(generic.nest)}
         inputs, outputs = input_ports(function), output_ports(function)
         self.results = {value for value, _ in outputs}
         # The layouts that are not ours to choose.
@@ -56,6 +58,11 @@ class Dataflow:
         return int(size.evaluate(self.hints))
 
 
+def update_pairs(module: ir.Operation) -> list[tuple[int, int]]:
+    """The numbers of each result, and of the input that it replaces."""
+    return [(result, input) for result, input in get_attribute(module, "updates", ())]
+
+
 def captured_values(op: ir.Operation) -> Sequence[ir.Value]:
     """The values from outside that an op, or anything inside it, uses."""
     used = dict.fromkeys(op.operands)
@@ -72,4 +79,9 @@ def captured_values(op: ir.Operation) -> Sequence[ir.Value]:
 def _is_static(nest: Nest) -> bool:
     """Whether it neither depends on the run-time sizes nor can fail."""
     sized = symbol_count(nest.extents) or any(v.kind == "s" for root in nest.roots for v in root.variables)
-    return not sized and all(node.op != "check" for node in scalar.walk(*nest.roots))
+    return not sized and not can_fail(nest)
+
+
+@lru_cache(CACHE_SIZE)
+def can_fail(nest: Nest) -> bool:
+    return any(node.op == "check" for node in scalar.walk(*nest.roots))

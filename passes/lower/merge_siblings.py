@@ -6,9 +6,9 @@ Kernels that read the same tensor, and not each other, become one launch with se
 
 from mlir import ir
 
-from aicomp.dialects.function import functions, input_ports, operations
+from aicomp.dialects.function import functions, input_ports, operations, returned
 from aicomp.dialects.types import get_attribute, set_attributes
-from aicomp.passes.lower.dataflow import captured_values
+from aicomp.passes.lower.dataflow import captured_values, update_pairs
 from aicomp.passes.lower.regions import REGION, body_of, enclose, yielded
 from aicomp.passes.registry import define_pass
 
@@ -40,11 +40,13 @@ def merge_siblings(module: ir.Operation) -> None:
         for region in constant:  # They go first, so that no sibling has to wait for one.
             steady.update(region.results)
             region.move_before(others[0])
+        # What overwrites an input may have to wait for that input's other readers.
+        replacing = {returned(function)[result] for result, _ in update_pairs(module)}
         groups: dict[int, list[ir.Operation]] = {}  # By the position of the first member.
         ready: dict[ir.Value, int] = {}
         latest_reader: dict[ir.Value, int] = {}
         for position, op in enumerate(others):
-            if op.name == REGION:
+            if op.name == REGION and replacing.isdisjoint(op.results):
                 inputs = [v for v in captured_values(op) if v not in steady and isinstance(v.type, ir.RankedTensorType)]
                 earliest = max((ready.get(value, -1) for value in inputs), default=-1)
                 hosts = [latest_reader[value] for value in inputs if latest_reader.get(value, -1) > earliest]

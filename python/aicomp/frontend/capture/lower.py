@@ -12,6 +12,7 @@ from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.planner import fallback_for, import_part
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
 from aicomp.frontend.capture.retrace import Traced, retrace
+from aicomp.frontend.capture.write_backs import write_backs
 from aicomp.frontend.options import Options
 from aicomp.frontend.variant import NotWholeError
 from aicomp.target import parse_target
@@ -28,9 +29,9 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
 
     def sections(traced: Traced, weights: set[Any]) -> list[str]:
         texts, notes = [], ""
-        for step in partition(traced.graph):
+        for number, step in enumerate(steps := partition(traced.graph)):
             if isinstance(step, Part):
-                module, _ = import_part(step, weights)
+                module, _ = import_part(step, weights, write_backs(step, steps[number + 1 :]))
                 texts.append(notes + pipeline.lower_module(module, target, stage, frozenset(options.disable), schedule))
                 notes = ""
                 continue

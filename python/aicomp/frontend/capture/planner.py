@@ -3,7 +3,7 @@
 import json
 import operator
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -18,6 +18,8 @@ from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
 from aicomp.frontend.capture.retrace import Traced
 from aicomp.frontend.capture.views import is_view
+from aicomp.frontend.capture.write_backs import mark_updates, span_of, write_backs
+from aicomp.frontend.in_place import ApartCheck, recover_aside
 from aicomp.frontend.launch import CompiledPart
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Plan
@@ -42,7 +44,7 @@ def make_plan(
     if traced.written and inputs_overlap:
         writer.weights.clear()  # A write to another input may change them in the middle of a call.
     elif traced.written:
-        writer.lines.append(f"require_apart({writer.render(tuple(traced.inputs))}, {set(traced.written)})")
+        writer.require_apart()
     run = writer.finish()
     planner.functions.append(_function("bind", ["weights"], [*writer.bindings, *run.splitlines(), "return run"]))
     source, constants = "\n\n".join(planner.functions), tuple(planner.constants)
@@ -61,10 +63,15 @@ def describe(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
 
 
-def import_part(part: Part, weights: Collection[fx.Node]) -> tuple[Any, list[Any]]:
-    """The part in the graph dialect, and the expressions for its run-time sizes."""
+def import_part(
+    part: Part, weights: Collection[fx.Node], copies: Mapping[fx.Node, fx.Node] | None = None
+) -> tuple[Any, list[Any]]:
+    """The part in the graph dialect, and the expressions for its run-time sizes. `copies` are from `write_backs`."""
     positions = [position for position, node in enumerate(part.inputs) if node in weights]
-    return importer.import_graph(part.extract(), positions)
+    module, sizes = importer.import_graph(part.extract(), positions)
+    if copies:
+        mark_updates(module, part, copies)
+    return module, sizes
 
 
 class _Planner:
@@ -102,6 +109,7 @@ class _Writer:
         self.parameters = [self.names[node] for position, node in enumerate(traced.inputs) if position not in weights]
         self.weights = {traced.inputs[position] for position in weights if position not in traced.written}
         self.symbols: set[Any] = set()
+        self.inputs_are_apart = False
         if weights:
             self.bindings.append(f"{_items(f'v{position}' for position in weights)}= weights")
         for node in traced.graph.find_nodes(op="placeholder"):
@@ -114,10 +122,11 @@ class _Writer:
         for step in steps:  # Before any time goes into compiling.
             if isinstance(step, fx.Node) and step.meta.get("host", BOOKKEEPING) != BOOKKEEPING:
                 self.planner.fall_back(fallback_for(step, step.meta["host"]))
-        for step in steps:
+        for number, step in enumerate(steps):
             if isinstance(step, Part):
-                self.launch(step, self.planner.options.tune / sum(isinstance(other, Part) for other in steps))
-            else:
+                copies = write_backs(step, steps[number + 1 :]) if self.inputs_are_apart else {}
+                self.launch(step, self.planner.options.tune / sum(isinstance(other, Part) for other in steps), copies)
+            elif step not in self.names:
                 self.call(step)
         self.lines.append(f"return {self.render(self.traced.graph.output_node().args[0])}")
         return _function("run", self.parameters, self.lines)
@@ -169,6 +178,17 @@ class _Writer:
         if isinstance(value, Tensor) and value.layout == torch.strided and node.users:
             self.lines.append(f"{name} = conform({name}, {self.layout(value)})")
 
+    def require_apart(self) -> None:
+        """Checks that the inputs which are written share no memory with any other."""
+        tensors = [node for node in self.traced.inputs if isinstance(node.meta["val"], Tensor)]
+        written = [self.traced.inputs[position] for position in self.traced.written]
+        others = [node for node in tensors if node not in written and node not in self.weights]
+        weights = self.render(tuple(node for node in tensors if node in self.weights))
+        spans = self.render(tuple(span_of(node.meta["val"]) for node in written))
+        self.bindings.append(f"require_apart = {self.render(ApartCheck)}({weights})")
+        self.lines.append(f"require_apart({self.render(tuple(written))}, {spans}, {self.render(tuple(others))})")
+        self.inputs_are_apart = True
+
     def branch(self, traced: Traced) -> str:
         writer = _Writer(self.planner, traced, ())
         for node in traced.inputs:
@@ -197,7 +217,8 @@ class _Writer:
         if not is_view(node.target):
             self.conform(node)
 
-    def launch(self, part: Part, seconds: float) -> None:
+    def launch(self, part: Part, seconds: float, copies: dict[fx.Node, fx.Node]) -> None:
+        """`copies` are the steps that copy a result to an input. Those that the program does itself get a name."""
         try:
             target = devices.target_for(part.device, self.planner.options.target)
         except UnsupportedError as error:
@@ -211,7 +232,7 @@ class _Writer:
         self.weights -= {node for node in part.inputs if node.meta["val"].device != part.device}
         part.inputs = dict.fromkeys(sorted(part.inputs, key=self.weights.__contains__))
         try:
-            module, sizes = import_part(part, self.weights)
+            module, sizes = import_part(part, self.weights, copies)
             compiled = self.compile(part, module, sizes, target, seconds)
         except Exception as error:
             self.give_up(part, error)
@@ -221,27 +242,40 @@ class _Writer:
 
         size_list = _items(map(self.expression, sizes))
         inputs = [self.moved(node, part.device) for node in part.inputs]
-        for node in part.outputs:
+        overwritten = []
+        for position, node in enumerate(part.outputs):
+            if position in program.in_place:
+                overwritten.append(name := self.names[copies[node].all_input_nodes[0]])
+                self.names[node] = self.names[copies[node]] = name
+                self.lines.append(f"{name}_at = {name}.data_ptr()")  # This ends any sharing by copy-on-write.
+                continue
             layout = self.layout(node.meta["val"])
             size = node.meta["val"].numel() * node.meta["val"].element_size()
             is_large = not isinstance(size, int) or size >= devices.LARGE_BYTES  # A symbolic size may become so.
             self.lines.append(f"{self.new_name(node)} = allocate{'_large' * is_large}{number}({layout})")
         outputs = [self.names[node] for node in part.outputs]
+        known = {name: f"{name}_at" for name in overwritten}
         pointers = [
-            "0" if position not in program.read_by_main else f"address({name})" for position, name in enumerate(inputs)
+            known.get(name, f"address({name})") if position in program.read_by_main else "0"
+            for position, name in enumerate(inputs)
         ]
         if count := len(self.weights.intersection(part.inputs)):
             self.bindings.append(f"addresses{number} = ({_items(pointers[-count:])})")
             pointers[-count:] = [f"*addresses{number}"]
-        pointers += [f"{name}.data_ptr()" for name in outputs]
+        pointers += [known.get(name, f"{name}.data_ptr()") for name in outputs]
         entry = f"run{number}"
         if program.prepared_from:
             prepared = _items(inputs[position] for position in program.prepared_from)
             self.bindings.insert(1, f"{entry} = part{number}.entry(({prepared}))")  # First, as it may move them.
+        recover = f"part{number}.recover"
+        if overwritten:
+            recover = f"{self.render(recover_aside)}({recover}, {program.in_place})"
         self.lines += [
             f"if status := {entry}(context{number}(), {size_list}{_items(pointers)}):",
-            f"    part{number}.recover(status, ({size_list}), ({_items(inputs)}), ({_items(outputs)}))",
+            f"    {recover}(status, ({size_list}), ({_items(inputs)}), ({_items(outputs)}))",
         ]
+        if overwritten:
+            self.lines.append(f"torch.autograd.graph.increment_version(({_items(overwritten)}))")
 
     def compile(self, part: Part, module: Any, sizes: list[Any], target: Target, seconds: float) -> CompiledPart:
         options, text, tuned = self.planner.options, codegen.text_of(module), None

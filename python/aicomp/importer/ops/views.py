@@ -78,8 +78,7 @@ def slice_scatter(call: Call, x: Array, part: Array, dim: int, start: Size | Non
 @converts("select_scatter")
 def select_scatter(call: Call, x: Array, part: Array, dim: int, index: Size) -> Array:
     axis = x.axis(dim)
-    chosen = positions(x.shape[axis], axis, x.rank).equals(_from_start(call, index, x.shape[axis]))
-    return where(chosen, part.to(x.dtype).reshape(replace(x.shape, axis, 1)), x)
+    return slice_scatter(call, x, part.reshape(replace(x.shape, axis, 1)), axis, index, None, 1)
 
 
 @converts("diagonal")
