@@ -50,6 +50,40 @@ irdl.dialect @graph {
     irdl.results(result: %result)
   }
 
+  // clamp(round(input * factor) + zero, least, greatest), as an integer. A NaN gives `least`.
+  irdl.operation @quantize {
+    %input = irdl.base "!builtin.tensor"
+    %factor = irdl.base "!builtin.tensor"
+    %zero = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %least = irdl.base "#builtin.integer"
+    %greatest = irdl.base "#builtin.integer"
+    irdl.operands(input: %input, factor: %factor, zero: %zero)
+    irdl.results(result: %result)
+    irdl.attributes {"least" = %least, "greatest" = %greatest}
+  }
+
+  // (values - zero) * scale, in float32, whatever the operands' types. Lowering computes it where it is read.
+  irdl.operation @dequantize {
+    %values = irdl.base "!builtin.tensor"
+    %scale = irdl.base "!builtin.tensor"
+    %zero = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(values: %values, scale: %scale, zero: %zero)
+    irdl.results(result: %result)
+  }
+
+  // Stored integers as floats. A byte holds one; an int32 holds eight neighbours along the axis, each from 0 to 15,
+  // the first in its lowest bits. Lowering computes it where it is read.
+  irdl.operation @unpack {
+    %stored = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %axis = irdl.base "#builtin.integer"
+    irdl.operands(stored: %stored)
+    irdl.results(result: %result)
+    irdl.attributes {"axis" = %axis}
+  }
+
   // Views only change indexing. The result's type gives the new shape.
   irdl.operation @reshape {
     %input = irdl.base "!builtin.tensor"
@@ -120,7 +154,7 @@ irdl.dialect @graph {
     irdl.attributes {"axis" = %axis, "descending" = %descending}
   }
 
-  // The leading dimensions broadcast. 16-bit floats give float32.
+  // The leading dimensions broadcast. 16-bit floats give float32, and uint8 by int8 gives int32, as in a convolution.
   irdl.operation @matmul {
     %lhs = irdl.base "!builtin.tensor"
     %rhs = irdl.base "!builtin.tensor"

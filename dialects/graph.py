@@ -24,6 +24,7 @@ from aicomp.symbolic import ONE, ZERO, Expr, Shape, Size, expr, product
 _RULES: dict[str, Callable[..., Tensor]] = {}
 _PARAMETERS: dict[str, list[str]] = {}
 Integers = Sequence[int]
+NIBBLES = 8  # The 4-bit values in an int32.
 
 
 class Op:
@@ -131,6 +132,13 @@ def _require_one_dtype(*operands: Tensor) -> None:
     _require(len({operand.dtype for operand in operands}) == 1, f"needs operands of one type, not {list(operands)}")
 
 
+def _product_dtype(lhs: Tensor, rhs: Tensor) -> DType:
+    if (lhs.dtype, rhs.dtype) == (DType.uint8, DType.int8):
+        return DType.int32
+    _require_one_dtype(lhs, rhs)
+    return lhs.dtype.widened
+
+
 def _require_wide(input: Tensor) -> None:
     _require(input.dtype == input.dtype.widened, f"needs {input} to be cast to float32 first")
 
@@ -186,6 +194,29 @@ def select(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
 @_op
 def cast(input: Tensor, dtype: DType) -> Tensor:
     return Tensor(input.shape, dtype)
+
+
+@_op
+def quantize(input: Tensor, factor: Tensor, zero: Tensor, least: int, greatest: int, dtype: DType) -> Tensor:
+    _require({input.dtype, factor.dtype, zero.dtype} == {DType.float32}, "needs float32 operands")
+    fits = not dtype.is_float and dtype.limits[0] <= least <= greatest <= dtype.limits[1]
+    _require(fits and max(-least, greatest) <= 1 << 24, f"cannot give {least} to {greatest} exactly as {dtype!r}")
+    return Tensor(broadcast_shapes(input.shape, factor.shape, zero.shape), dtype)
+
+
+@_op
+def dequantize(values: Tensor, scale: Tensor, zero: Tensor, dtype: DType) -> Tensor:
+    fits = broadcast_shapes(values.shape, scale.shape, zero.shape) == values.shape
+    _require(fits and dtype.widened == DType.float32, f"cannot make {dtype!r} of {values} with {scale} and {zero}")
+    return Tensor(values.shape, dtype)
+
+
+@_op
+def unpack(stored: Tensor, axis: int, dtype: DType) -> Tensor:
+    _require_axes(stored, [axis])
+    count = {DType.uint8: 1, DType.int8: 1, DType.int32: NIBBLES}.get(stored.dtype, 0)
+    _require(count and dtype.is_float, f"cannot make {dtype!r} of {stored}")
+    return tensor((size * (count if number == axis else 1) for number, size in enumerate(stored.shape)), dtype)
 
 
 @_op
@@ -249,17 +280,16 @@ def sort(input: Tensor, axis: int, descending: bool, shape: Iterable[Size]) -> T
 
 @_op
 def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
-    _require_one_dtype(lhs, rhs)
+    dtype = _product_dtype(lhs, rhs)
     _require(min(lhs.rank, rhs.rank) >= 2 and lhs.shape[-1] == rhs.shape[-2], f"cannot multiply {lhs} by {rhs}")
-    return Tensor((*broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2]), lhs.shape[-2], rhs.shape[-1]), lhs.dtype.widened)
+    return Tensor((*broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2]), lhs.shape[-2], rhs.shape[-1]), dtype)
 
 
 @_op
 def conv(
     input: Tensor, weight: Tensor, strides: Integers, low: Integers, dilations: Integers, shape: Iterable[Size]
 ) -> Tensor:
-    result = tensor(shape, input.dtype.widened)
-    _require_one_dtype(input, weight)
+    result = tensor(shape, _product_dtype(input, weight))
     _require(input.rank == weight.rank == result.rank >= 3, f"cannot convolve {input} with {weight} to {result}")
     _require_windows(input.rank - 2, strides, dilations, low=low)
     groups = input.shape[1] // weight.shape[1]

@@ -26,6 +26,7 @@ from aicomp.passes.graph.fold_output_views import fold_output_views
 from aicomp.passes.graph.graph_cse import graph_cse
 from aicomp.passes.graph.graph_dce import graph_dce
 from aicomp.passes.graph.hoist_elementwise import hoist_elementwise
+from aicomp.passes.graph.pipeline import QUANTIZE
 from aicomp.passes.graph.remove_empty import remove_empty
 from aicomp.passes.graph.simplify import simplify
 from aicomp.passes.lower.calls import arguments, calls_in, entry_points, kernel_functions, program_fields
@@ -44,6 +45,7 @@ STAGES: dict[str, list[Pass]] = {
     "graph": [graph_dce, remove_empty, simplify, graph_cse],
     "fused": [
         *(
+            *QUANTIZE,
             decompose_wide_attention,
             decompose,
             sort_by_ranks,

@@ -9,7 +9,7 @@ from mlir import ir
 from aicomp.dialects import graph
 from aicomp.dialects.function import functions, is_unused, operations
 
-ELEMENTWISE = ("unary", "binary", "select", "cast")
+ELEMENTWISE = ("unary", "binary", "select", "cast", "quantize")
 Rule = Callable[[graph.Op], ir.Value | None]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from aicomp.exported import unpacked
+from aicomp.frontend.calibration import calibrated
 from aicomp.frontend.module import dispatcher_of, wrap
 from aicomp.frontend.options import Options, Schedule
 from aicomp.frontend.report import FallbackWarning
@@ -23,6 +24,10 @@ def compile(
     disable: Iterable[str] = (),
     tune: bool | float = False,
     schedule: Schedule | None = None,
+    weights: str | None = None,
+    group_size: int | str | None = None,
+    activations: str | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Any:
     """A module or function that acts like `model`, and is compiled when it is first called.
 
@@ -35,17 +40,24 @@ def compile(
         disable: The names of optimisations to leave out.
         tune: Whether to search, by measuring, for faster schedules; or the seconds to search for. CPU only.
         schedule: What `explain(fast).schedule` gave after tuning, or a JSON file of it, to use without searching.
+        weights: "int8" or "int4", to quantise the weights of matmuls, convolutions and embeddings for inference.
+        group_size: How many weights share a scale, or "channel". By default a channel for int8, and 32 for int4.
+        activations: "int8", to multiply in integers. It implies int8 weights.
+        calibration: Sample inputs, each a tensor, a tuple of arguments or a dictionary of them. They fix the range of
+            each activation, which is otherwise found at each call.
     """
-    options = Options.checked(fallback, target, disable, tune, schedule)
+    options = Options.checked(fallback, target, disable, tune, schedule, weights, group_size, activations)
     source: Any = unpacked(model)
     if isinstance(source, str | os.PathLike):
         if importlib.util.find_spec("onnx") is None:
             raise ModuleNotFoundError("compiling an ONNX file needs the onnx package: pip install onnx", name="onnx")
         from aicomp.onnx import compile_file
 
-        return compile_file(source, options)
+        compiled = compile_file(source, options)
+        compiled._aicomp.options = calibrated(options, compiled._aicomp.model, calibration)
+        return compiled
     _require_model(source, "compile")
-    return wrap(source, options)
+    return wrap(source, calibrated(options, source, calibration))
 
 
 def lower(
@@ -56,6 +68,10 @@ def lower(
     *,
     disable: Iterable[str] = (),
     schedule: Schedule | None = None,
+    weights: str | None = None,
+    group_size: int | str | None = None,
+    activations: str | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> str:
     """The IR of `model(*inputs)` at one stage, as text. Nothing runs, so the target need not be present.
 
@@ -66,6 +82,7 @@ def lower(
         stage: "graph", "linalg", "affine" (CPU) or "gpu" (CUDA), "llvm" or "asm".
         disable: The names of optimisations to leave out.
         schedule: A schedule from tuning.
+        weights, group_size, activations, calibration: As for `compile`.
     """
     from aicomp.frontend.capture.lower import lower_call
 
@@ -73,7 +90,8 @@ def lower(
     if not isinstance(inputs, tuple | list):
         raise TypeError(f"inputs must be a tuple of the model's arguments, such as (x,), not a {type(inputs).__name__}")
     model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
-    return lower_call(model, tuple(inputs), Options.checked(target=target, disable=disable, schedule=schedule), stage)
+    options = Options.checked(True, target, disable, False, schedule, weights, group_size, activations)
+    return lower_call(model, tuple(inputs), calibrated(options, model, calibration), stage)
 
 
 def _require_model(model: Any, function: str) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aicomp.frontend.quantisation import Quantisation
 from aicomp.optimisations import check_names
 from aicomp.target import parse_target
 
@@ -23,6 +24,7 @@ class Options:
     disable: tuple[str, ...] = ()
     tune: float = 0  # Seconds for each graph.
     schedule: str | None = None  # As JSON.
+    quantisation: Quantisation | None = None
 
     @classmethod
     def checked(
@@ -32,6 +34,9 @@ class Options:
         disable: Iterable[str] = (),
         tune: bool | float = False,
         schedule: Schedule | None = None,
+        weights: str | None = None,
+        group_size: int | str | None = None,
+        activations: str | None = None,
     ) -> "Options":
         if not isinstance(fallback, bool):
             raise TypeError(f"fallback must be True or False, not {fallback!r}")
@@ -44,7 +49,8 @@ class Options:
         if tune and schedule is not None:
             raise ValueError("tune searches for a schedule and schedule replays one: give only one of them")
         text = None if schedule is None else _schedule_text(schedule)
-        return cls(fallback, target, tuple(sorted(names)), _seconds(tune), text)
+        quantisation = Quantisation.checked(weights, group_size, activations)
+        return cls(fallback, target, tuple(sorted(names)), _seconds(tune), text, quantisation)
 
 
 def _seconds(tune: bool | float) -> float:
