@@ -165,6 +165,15 @@ def _conv(op: Op, index: Shape, input: Source, weight: Source) -> Reduction:
     return Reduction(shape, "add", pixel.to(op.type.dtype) * weight[(index[1], channel, *offsets)].to(op.type.dtype))
 
 
+@lowers("conv_filters")
+def _conv_filters(op: Op, index: Shape, input: Source, gradient: Source) -> Reduction:
+    (filter, channel, tap), (filters, depth, _), dtype = index, op.type.shape, op.type.dtype
+    shape, (sample, *place) = _inner_loops(op, gradient.shape[0], *gradient.shape[2:])
+    at = _window(op, tuple(place), unflatten(tap, tuple(map(expr, op["window"]))))
+    pixel = input[(sample, filter // (filters // op["groups"]) * depth + channel, *at)]
+    return Reduction(shape, "add", pixel.to(dtype) * gradient[(sample, filter, *place)].to(dtype))
+
+
 @lowers("pool")
 def _pool(op: Op, index: Shape, input: Source) -> Reduction:
     shape, offsets = _inner_loops(op, *op["window"])
@@ -174,10 +183,9 @@ def _pool(op: Op, index: Shape, input: Source) -> Reduction:
 
 def _pad_apart(op: Op) -> Op:
     """A convolution's padding becomes an op of its own, which leaves the contraction's loops free of tests."""
-    source = type_of(op.input).shape
-    last = _window(
-        op, tuple(size - 1 for size in op.type.shape), tuple(s - 1 for s in type_of(op.operands[1]).shape[2:])
-    )
+    source, other = (type_of(operand).shape for operand in op.operands)
+    places, window = (op.type.shape, other[2:]) if op.name == "conv" else (other, op["window"])
+    last = _window(op, tuple(size - 1 for size in places), tuple(expr(size) - 1 for size in window))
     if not any(op["low"]) and all(
         (size - 1 - end).is_nonnegative() for size, end in zip(source[2:], last, strict=True)
     ):
@@ -230,7 +238,7 @@ def graph_to_linalg(module: ir.Operation) -> None:
         block, sizes = function.entry_block, size_arguments(function)
         _separate_results(function)
         for operation in operations(block):
-            if operation.name == "graph.conv":
+            if operation.name in ("graph.conv", "graph.conv_filters"):
                 with ir.InsertionPoint(operation), operation.location:
                     _pad_apart(Op(operation))
         for operation in operations(block):
