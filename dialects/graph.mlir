@@ -249,4 +249,19 @@ irdl.dialect @graph {
     irdl.results(result: %result)
     irdl.attributes {"combiner" = %combiner, "axis" = %axis}
   }
+
+  // A scatter into the view of the input that `map` gives, for a result that may share the input's memory:
+  // `updates[i]` is combined at `map(i with indices[i] at axis)`, which must be inside the input.
+  irdl.operation @update {
+    %input = irdl.base "!builtin.tensor"
+    %indices = irdl.base "!builtin.tensor"
+    %updates = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %combiner = irdl.base "#builtin.string"
+    %axis = irdl.base "#builtin.integer"
+    %map = irdl.base "#builtin.affine_map"
+    irdl.operands(input: %input, indices: %indices, updates: %updates)
+    irdl.results(result: %result)
+    irdl.attributes {"combiner" = %combiner, "axis" = %axis, "map" = %map}
+  }
 }

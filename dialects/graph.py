@@ -365,6 +365,17 @@ def scatter(input: Tensor, indices: Tensor, updates: Tensor, combiner: str, axis
     return input
 
 
+@_op
+def update(input: Tensor, indices: Tensor, updates: Tensor, combiner: str, axis: int, map: IndexMap) -> Tensor:
+    _require_axes(updates, [axis])
+    _require((map.rank, len(map.results)) == (updates.rank, input.rank), f"needs a map from {updates} to {input}")
+    fits = updates == Tensor(broadcast_shapes(indices.shape, updates.shape), input.dtype)
+    _require(fits and indices.dtype == DType.int64, f"cannot update {input} with {updates} by {indices}")
+    if combiner != "replace":
+        _require_combiner(input, combiner)
+    return input
+
+
 def _concatenated(inputs: Sequence[Tensor], axis: int) -> Tensor:
     _require_one_dtype(*inputs)
     _require_axes(inputs[0], [axis])
