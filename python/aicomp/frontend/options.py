@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,10 @@ class Options:
         weights: str | None = None,
         group_size: int | str | None = None,
         activations: str | None = None,
+        calibration: None = None,
     ) -> "Options":
+        if calibration is not None:
+            raise ValueError("calibration has to run the model, which only aicomp.compile is given")
         if not isinstance(fallback, bool):
             raise TypeError(f"fallback must be True or False, not {fallback!r}")
         if target is not None:
@@ -51,6 +54,11 @@ class Options:
         text = None if schedule is None else _schedule_text(schedule)
         quantisation = Quantisation.checked(weights, group_size, activations)
         return cls(fallback, target, tuple(sorted(names)), _seconds(tune), text, quantisation)
+
+    @property
+    def uncalibrated(self) -> "Options":
+        """For code that several layers may share, as that between graph breaks."""
+        return replace(self, quantisation=self.quantisation and replace(self.quantisation, ranges=(), calibrated=()))
 
 
 def _seconds(tune: bool | float) -> float:
