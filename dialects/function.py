@@ -33,7 +33,7 @@ DEFAULT_HINT = 128  # What a size is taken to be when the module does not say.
 
 @dataclass(frozen=True)
 class Port:
-    """A tensor that crosses the boundary of `@main`."""
+    """A tensor that crosses the boundary of a function."""
 
     type: Tensor
     strides: Shape | None = None
@@ -56,25 +56,35 @@ class Port:
 
 def build_module(
     inputs: Sequence[Port],
-    body: Callable[[list[ir.Value]], Sequence[tuple[ir.Value, Shape | None]]],
+    body: Callable[[list[ir.Value]], Sequence[tuple[ir.Value, Port | Shape | None]]],
     hints: Sequence[int] = (),
 ) -> ir.Module:
-    """A module whose `@main` is `body(inputs)`, which gives each result with its strides.
+    """A module whose `@main` is `body(inputs)`, which gives each result with its port, or just its strides.
 
     There is a run-time size for each hint, which is its value in the call that is being compiled.
     """
     module = ir.Module.create()
     if hints:
         set_attributes(module.operation, hints=tuple(hints))
-    types = [ir.IndexType.get()] * len(hints) + [port.type.to_ir() for port in inputs]
+
+    def with_ports(arguments: list[ir.Value]) -> list[tuple[ir.Value, Port]]:
+        return [(value, it if isinstance(it, Port) else Port(type_of(value), it)) for value, it in body(arguments)]
+
     with ir.InsertionPoint(module.body):
-        main = func.FuncOp("main", (types, []))
-    main.arg_attrs = [ir.DictAttr.get({})] * len(hints) + [port.attributes for port in inputs]
-    with ir.InsertionPoint(main.add_entry_block()):
-        results = body(list(main.arguments)[len(hints) :])
-        func.ReturnOp([])
-    set_results(main, [(value, Port(type_of(value), strides)) for value, strides in results])
+        build_function("main", len(hints), inputs, with_ports)
     return module
+
+
+def build_function(
+    name: str, sizes: int, inputs: Sequence[Port], body: Callable[[list[ir.Value]], Sequence[tuple[ir.Value, Port]]]
+) -> func.FuncOp:
+    function = func.FuncOp(name, ([ir.IndexType.get()] * sizes + [port.type.to_ir() for port in inputs], []))
+    function.arg_attrs = [ir.DictAttr.get({})] * sizes + [port.attributes for port in inputs]
+    with ir.InsertionPoint(function.add_entry_block()):
+        results = body(list(function.arguments)[sizes:])
+        func.ReturnOp([])
+    set_results(function, results)
+    return function
 
 
 def set_results(function: func.FuncOp, results: Sequence[tuple[ir.Value, Port]]) -> None:
@@ -87,11 +97,6 @@ def set_results(function: func.FuncOp, results: Sequence[tuple[ir.Value, Port]])
     )
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
     function.result_attrs = ir.ArrayAttr.get([port.attributes for _, port in results])
-
-
-def add_discarded_results(function: func.FuncOp, values: Sequence[ir.Value]) -> None:
-    discarded = [(value, Port(type_of(value), is_discarded=True)) for value in values]
-    set_results(function, [*output_ports(function), *discarded])
 
 
 def functions(module: ir.Operation) -> list[func.FuncOp]:

@@ -11,10 +11,11 @@ from mlir import ir
 from mlir.dialects import arith, func, llvm, scf
 
 from aicomp.dialects.body import constant_value, create
+from aicomp.dialects.control import CONTROL
 from aicomp.dialects.function import operations, size_arguments
 from aicomp.dialects.types import from_attribute, get_attribute, set_attributes, to_size
 from aicomp.passes.cpu.emitter import Emitter
-from aicomp.passes.lower.calls import arguments, entry_points, kernel_functions
+from aicomp.passes.lower.calls import arguments, entry_points, in_order, kernel_functions, steps_in
 from aicomp.passes.lower.plan_memory import ALIGNMENT
 from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.runtime.cpu import Word
@@ -75,11 +76,13 @@ def _is_ok(team: ir.Value) -> ir.Value:
 
 
 def _build_barrier(target: CpuTarget) -> None:
-    """The count of arrivals only grows: barrier `n` opens at `n` times the number of threads."""
+    """The count of arrivals only grows: a barrier opens at the next multiple of the number of threads."""
     i32, index = ir.IntegerType.get_signless(32), ir.IndexType.get()
     func.FuncOp("sched_yield", ([], [i32]), visibility="private")
-    with _function("barrier", [_pointer(), index], [], visibility="private") as (arrivals, goal):
-        llvm.atomicrmw(llvm.AtomicBinOp.add, arrivals, constant_value(1, _i64()), llvm.AtomicOrdering.acq_rel)
+    with _function("barrier", [_pointer(), index], [], visibility="private") as (arrivals, threads):
+        before = llvm.atomicrmw(llvm.AtomicBinOp.add, arrivals, constant_value(1, _i64()), llvm.AtomicOrdering.acq_rel)
+        before = arith.index_cast(index, before)
+        goal = arith.addi(arith.subi(before, arith.remui(before, threads)), threads)
         loop = scf.WhileOp([index], [constant_value(0, index)])
         with ir.InsertionPoint(block := loop.before.blocks.append(index)):
             arrived = llvm.load(_i64(), arrivals, alignment=8, ordering=llvm.AtomicOrdering.acquire)
@@ -109,12 +112,12 @@ def _build_clock() -> None:
         func.ReturnOp([])
 
 
-def _calls(entry: func.FuncOp) -> list[ir.Operation]:
-    return [op for op in operations(entry.entry_block) if op.name == "func.call"]
+def _calls(block: ir.Block) -> list[ir.Operation]:
+    return [op for op in in_order(block) if op.name == "func.call"]
 
 
 def _clock_bytes(entry: func.FuncOp) -> int:
-    return int(round_up(8 * (len(_calls(entry)) + 1), ALIGNMENT))
+    return int(round_up(8 * (len(_calls(entry.entry_block)) + 1), ALIGNMENT))
 
 
 def _read_sizes(entry: func.FuncOp, call: ir.Value) -> tuple[Emitter, list[ir.Value]]:
@@ -122,46 +125,88 @@ def _read_sizes(entry: func.FuncOp, call: ir.Value) -> tuple[Emitter, list[ir.Va
     return Emitter(1, sizes), sizes
 
 
+class _Thread:
+    """Writes what each thread runs."""
+
+    def __init__(self, entry: func.FuncOp, parameters: list[ir.Value], shared_bytes: Expr, thread_bytes: Expr) -> None:
+        self.team, *numbers = parameters
+        self.thread, self.threads = [arith.index_cast(ir.IndexType.get(), number) for number in numbers]
+        self.call = llvm.load(_pointer(), _advance(self.team, CALL))
+        self.emitter, self.sizes = _read_sizes(entry, self.call)
+        self.clock, self.prepared = [_word(self.call, word, _pointer()) for word in (Word.WORKSPACE, Word.PREPARED)]
+        self.workspace = _advance(self.clock, _clock_bytes(entry))
+        own = self.emitter.position(shared_bytes + self.emitter.define(self.thread) * thread_bytes)
+        *_, scratch, status, _, _ = entry.arguments
+        self.fixed = [
+            _as_memref(_advance(self.clock, own), scratch.type),
+            _as_memref(_advance(self.team, STATUS), status.type),
+        ]
+        self.marks, self.passed = from_attribute(entry.arg_attrs), set(arguments(entry, "input", "weight", "output"))
+        self.is_parallel = get_attribute(entry.operation, "parallel", True)
+        self.waves = {op: get_attribute(op, "wave", n) for n, op in enumerate(steps_in(entry.entry_block))}
+        self.wave, self.readings = next(iter(self.waves.values()), 0), 0
+        self.conditions: dict[ir.Value, ir.Value] = {}
+
+    def read_clock(self) -> None:
+        func.CallOp([], "read_clock", [_advance(self.clock, 8 * self.readings), self.thread])
+        self.readings += 1
+
+    def write(self, block: ir.Block, is_timed: bool = False) -> None:
+        for op in operations(block):
+            if op in self.waves and self.wave != self.waves[op]:
+                self.wave = self.waves[op]
+                if self.is_parallel:
+                    func.CallOp([], "barrier", [_advance(self.team, ARRIVALS), self.threads])
+            # A branch or a loop is timed as a whole, as if it were its first kernel.
+            if is_timed and op.name in ("func.call", *CONTROL):
+                self.read_clock()
+            if op.name == "func.call":
+                self._kernel(op)
+            elif op.name == "memref.load":
+                flag = llvm.load(ir.IntegerType.get_signless(8), self._address(op.operands[0]))
+                self.conditions[op.result] = arith.cmpi(arith.CmpIPredicate.ne, flag, constant_value(0, flag.type))
+            elif op.name in CONTROL:
+                self._control(op)
+                for _ in range(sum(len(_calls(region.blocks[0])) for region in op.regions) - 1 if is_timed else 0):
+                    self.read_clock()
+
+    def _control(self, op: ir.Operation) -> None:
+        written = ir.Operation.create(op.name, [], [self.conditions[value] for value in op.operands], regions=2)
+        for old, new in zip(op.regions, written.regions, strict=True):
+            with self.emitter.inside(new.blocks.append()):
+                self.write(old.blocks[0])
+                if (terminator := operations(old.blocks[0])[-1]).name == "scf.yield":
+                    scf.YieldOp([])
+                else:  # After a failure, the values mean nothing, and the loop might never end.
+                    scf.ConditionOp(arith.andi(self.conditions[terminator.operands[0]], _is_ok(self.team)), [])
+
+    def _kernel(self, op: ir.Operation) -> None:
+        buffers = [_as_memref(self._address(flat), flat.type) for flat in list(op.operands)[len(self.sizes) : -4]]
+        rank = self.thread  # A kernel's only task goes to the thread of rank 0.
+        if owner := get_attribute(op, "thread", 0):
+            rank = arith.xori(rank, arith.remui(self.emitter.position(owner), self.threads))
+            rank = arith.minui(rank, self.emitter.position(1))
+        operands = [*self.sizes, *buffers, *self.fixed, rank, self.threads]
+        # A call that fails leaves its inputs as they were.
+        with _branch(scf.IfOp(_is_ok(self.team)).then_block) if get_attribute(op, "overwrites") else nullcontext():
+            func.CallOp([], op.attributes["callee"].value, operands, loc=op.location)
+
+    def _address(self, buffer: ir.Value) -> ir.Value:
+        if isinstance(buffer, ir.OpResult) and buffer.owner.name == "builtin.unrealized_conversion_cast":
+            return self._address(buffer.owner.operands[0])
+        if isinstance(buffer, ir.OpResult):
+            offset = to_size(get_attribute(buffer.owner.operation, "offset"))
+            return _advance(self.workspace, self.emitter.position(offset))
+        if buffer in self.passed:
+            return _word(self.call, len(Word) + buffer.arg_number, _pointer())
+        return _advance(self.prepared, self.emitter.position(self.marks[buffer.arg_number]["aicomp.prepared"]))
+
+
 def _build_thread(entry: func.FuncOp, name: str, shared_bytes: Expr, thread_bytes: Expr) -> None:
-    index = ir.IndexType.get()
-    with _function(name, [_pointer(), _i64(), _i64()], [], visibility="private") as (team, *numbers):
-        thread, threads = [arith.index_cast(index, number) for number in numbers]
-        call = llvm.load(_pointer(), _advance(team, CALL))
-        emitter, sizes = _read_sizes(entry, call)
-        clock, prepared = [_word(call, word, _pointer()) for word in (Word.WORKSPACE, Word.PREPARED)]
-        workspace = _advance(clock, _clock_bytes(entry))
-        scratch = _advance(clock, emitter.position(shared_bytes + emitter.define(thread) * thread_bytes))
-        marks = from_attribute(entry.arg_attrs)
-        *_, scratch_argument, status_argument, _, _ = entry.arguments
-        fixed = [_as_memref(scratch, scratch_argument.type), _as_memref(_advance(team, STATUS), status_argument.type)]
-        passed = set(arguments(entry, "input", "weight", "output"))
-
-        def address(buffer: ir.Value) -> ir.Value:
-            if isinstance(buffer, ir.OpResult) and buffer.owner.name == "builtin.unrealized_conversion_cast":
-                return address(buffer.owner.operands[0])
-            if isinstance(buffer, ir.OpResult):
-                return _advance(workspace, emitter.position(to_size(get_attribute(buffer.owner.operation, "offset"))))
-            if buffer in passed:
-                return _word(call, len(Word) + buffer.arg_number, _pointer())
-            return _advance(prepared, emitter.position(marks[buffer.arg_number]["aicomp.prepared"]))
-
-        wave = barriers = 0
-        for number, op in enumerate(calls := _calls(entry)):
-            if wave != (wave := get_attribute(op, "wave", number)) and get_attribute(entry.operation, "parallel", True):
-                barriers += 1
-                func.CallOp([], "barrier", [_advance(team, ARRIVALS), arith.muli(threads, emitter.position(barriers))])
-            func.CallOp([], "read_clock", [_advance(clock, 8 * number), thread])
-            buffers = [_as_memref(address(flat), flat.type) for flat in list(op.operands)[len(sizes) : -4]]
-            rank = thread  # A kernel's only task goes to the thread of rank 0.
-            if owner := get_attribute(op, "thread", 0):
-                rank = arith.xori(thread, arith.remui(emitter.position(owner), threads))
-                rank = arith.minui(rank, emitter.position(1))
-            # A call that fails leaves its inputs as they were.
-            with _branch(scf.IfOp(_is_ok(team)).then_block) if get_attribute(op, "overwrites") else nullcontext():
-                func.CallOp(
-                    [], op.attributes["callee"].value, [*sizes, *buffers, *fixed, rank, threads], loc=op.location
-                )
-        func.CallOp([], "read_clock", [_advance(clock, 8 * len(calls)), thread])
+    with _function(name, [_pointer(), _i64(), _i64()], [], visibility="private") as parameters:
+        thread = _Thread(entry, parameters, shared_bytes, thread_bytes)
+        thread.write(entry.entry_block, is_timed=True)
+        thread.read_clock()
         func.ReturnOp([])
 
 
@@ -196,7 +241,7 @@ def build_entry(module: ir.Operation) -> None:
     }
     with ir.InsertionPoint(module.regions[0].blocks[0]):
         for entry in entry_points(module):
-            name, callees = entry.name.value, [op.attributes["callee"].value for op in _calls(entry)]
+            name, callees = entry.name.value, [op.attributes["callee"].value for op in _calls(entry.entry_block)]
             shared = round_up(to_size(get_attribute(entry.operation, "workspace_bytes", 0)) + _clock_bytes(entry), PAGE)
             own = round_up(upper_bound(scratch[callee] for callee in callees), PAGE)
             _build_thread(entry, f"{name}_thread", shared, own)

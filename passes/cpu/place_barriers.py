@@ -2,13 +2,14 @@
 
 A call joins the current wave unless it reads what another thread may still be writing. A kernel of one task
 runs on the thread `aicomp.thread`: after its producers if they are on one thread, or else beside its neighbours.
+No wave spans two blocks. The load of a condition is a wave of its own, so all threads read the same.
 """
 
 from mlir import ir
 
 from aicomp.dialects.types import set_attributes
 from aicomp.passes.cpu.task_writer import Tasks
-from aicomp.passes.lower.calls import calls_in, entry_points, kernel_functions
+from aicomp.passes.lower.calls import calls_in, entry_points, kernel_functions, steps_in
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.target import CpuTarget
@@ -29,12 +30,19 @@ def place_barriers(module: ir.Operation) -> None:
     serial = {name: _is_one_task(KernelBody(kernel), target) for name, kernel in kernel_functions(module).items()}
     limit = MAX_WAVE if is_enabled(module, "elide-barriers") else 1
     for function in entry_points(module):
-        calls = calls_in(function)
-        is_parallel = not all(serial[call.callee] for call in calls)
+        calls = {call.operation: call for call in calls_in(function)}
+        is_parallel = not all(serial[call.callee] for call in calls.values())
         set_attributes(function.operation, parallel=is_parallel)
         wave = members = branches = 0
         writers: dict[ir.Value, int] = {}  # The thread that writes each buffer in this wave.
-        for call in calls:
+        block = function.entry_block
+        for op in steps_in(block):
+            if block != (block := op.block) or op not in calls:
+                wave, members, branches, writers = wave + 1, 0, 0, {}
+            if (call := calls.get(op)) is None:
+                set_attributes(op, wave=wave)
+                members = limit
+                continue
             waits = {writers[buffer] for buffer in call.inputs if buffer in writers}
             follows = serial[call.callee] and len(waits) == 1 and EVERY_THREAD not in waits
             if (waits and not (follows and is_parallel)) or members == limit:

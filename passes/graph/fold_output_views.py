@@ -7,9 +7,10 @@ The caller sees the same memory, and the kernel that computes %x writes it there
 from mlir import ir
 
 from aicomp.dialects import graph
-from aicomp.dialects.function import Port, functions, output_ports, set_results
+from aicomp.dialects.function import Port, output_ports, set_results
 from aicomp.dialects.types import loops, type_of
 from aicomp.passes.graph.rewrite import has_one_use
+from aicomp.passes.lower.calls import entry_points
 from aicomp.passes.registry import define_pass
 from aicomp.symbolic import dense_strides, dot, unflatten
 
@@ -29,7 +30,7 @@ def _source_port(view: graph.Op, port: Port) -> Port | None:
 @define_pass
 def fold_output_views(module: ir.Operation) -> None:
     """Turn a reshape or transpose of a result into the result's strides."""
-    for function in functions(module):
+    for function in entry_points(module):
         results = output_ports(function)
         for number, (value, port) in enumerate(results):
             while (view := graph.producer(value, "reshape", "transpose")) and has_one_use(value):

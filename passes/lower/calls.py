@@ -1,6 +1,6 @@
-"""`@main` and `@prepare` once the kernels are outlined: allocations and calls."""
+"""`@main` and `@prepare` once the kernels are outlined: allocations, and calls inside any `scf.if` and `scf.while`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from aicomp.dialects.context import IRError, origins
+from aicomp.dialects.control import CONTROL
 from aicomp.dialects.function import functions, is_unused, operations, size_arguments
 from aicomp.dialects.types import from_attribute, get_attribute
 from aicomp.runtime.program import Kernel
@@ -39,9 +40,22 @@ def kernel_functions(module: ir.Operation) -> dict[str, func.FuncOp]:
     return {function.name.value: function for function in functions(module) if is_kernel(function)}
 
 
+def in_order(block: ir.Block) -> Iterator[ir.Operation]:
+    """The block's ops, with those inside each branch and loop after it."""
+    for op in operations(block):
+        yield op
+        for region in op.regions if op.name in CONTROL else ():
+            yield from in_order(region.blocks[0])
+
+
+def steps_in(block: ir.Block) -> list[ir.Operation]:
+    """What touches memory: the calls, and the loads of conditions."""
+    return [op for op in in_order(block) if op.name in ("func.call", "memref.load")]
+
+
 def calls_in(function: func.FuncOp) -> list[Call]:
     calls, sizes = [], len(size_arguments(function))
-    for op in operations(function.entry_block):
+    for op in in_order(function.entry_block):
         if op.name == "func.call":
             buffers = list(op.operands)[sizes:]
             if not 0 < (outputs := get_attribute(op, "outputs", 0)) <= len(buffers):

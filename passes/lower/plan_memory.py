@@ -3,6 +3,7 @@
 
 Buffers whose lifetimes do not meet share a slot of the workspace, whose size the function gets as
 `aicomp.workspace_bytes`. Calls with the same `aicomp.wave` may run at once, so time is counted in waves.
+What a loop uses from before it lives until the loop ends.
 """
 
 from collections import defaultdict
@@ -14,7 +15,7 @@ from mlir import ir
 
 from aicomp.dialects.function import size_hints
 from aicomp.dialects.types import get_attribute, set_attributes, to_size
-from aicomp.passes.lower.calls import calls_in, entry_points
+from aicomp.passes.lower.calls import entry_points, in_order, steps_in
 from aicomp.passes.registry import define_pass, is_enabled
 from aicomp.symbolic import ZERO, Expr, round_up, upper_bound
 
@@ -59,14 +60,20 @@ def plan_memory(module: ir.Operation) -> None:
     """Place every allocation in one workspace, sharing memory between those that are never alive together."""
     shares = is_enabled(module, "share-memory")
     for function in entry_points(module):
-        calls = calls_in(function)
+        waves = {op: get_attribute(op, "wave", number) for number, op in enumerate(steps_in(function.entry_block))}
+        end = max(waves.values(), default=0)
         lifetimes: dict[ir.Value, Lifetime] = {}
-        for number, call in enumerate(calls):
-            wave = get_attribute(call.operation, "wave", number)
-            for buffer in (*call.inputs, *call.outputs):
+        for op, wave in waves.items():
+            for buffer in op.operands:
                 if isinstance(buffer, ir.OpResult):
                     size = to_size(get_attribute(buffer.owner.operation, "bytes"))
-                    lifetimes.setdefault(buffer, Lifetime(size, wave, wave)).last = wave if shares else len(calls)
+                    lifetimes.setdefault(buffer, Lifetime(size, wave, wave)).last = wave if shares else end
+        for loop in in_order(function.entry_block):
+            if loop.name == "scf.while":
+                inside = [waves[op] for region in loop.regions for op in steps_in(region.blocks[0])]
+                for lifetime in lifetimes.values():
+                    if lifetime.first < inside[0] <= lifetime.last:
+                        lifetime.last = max(lifetime.last, inside[-1])
         offsets, total = pack(lifetimes, size_hints(module))
         for buffer, offset in offsets.items():
             set_attributes(buffer.owner.operation, offset=offset)

@@ -16,7 +16,7 @@ from mlir.dialects import func
 
 from aicomp.dialects.function import size_arguments
 from aicomp.dialects.types import get_attribute, set_attributes, to_attribute
-from aicomp.passes.lower.calls import add_arguments, arguments, calls_in, entry_points
+from aicomp.passes.lower.calls import add_arguments, arguments, calls_in, entry_points, steps_in
 from aicomp.passes.lower.plan_memory import ALIGNMENT
 from aicomp.passes.registry import define_pass
 from aicomp.symbolic import round_up
@@ -30,7 +30,9 @@ def split_prepare(module: ir.Operation) -> None:
         early = {call: None for call in calls if get_attribute(call.operation, "constant")}
         if not early:
             continue
-        needed = {buffer for call in calls if call not in early for buffer in call.inputs}
+        needed = {
+            buffer for op in steps_in(main.entry_block) if not get_attribute(op, "constant") for buffer in op.operands
+        }
         kept = [buffer for call in early for buffer in call.outputs if buffer in needed]
         marks, end = [], 0
         for buffer in kept:

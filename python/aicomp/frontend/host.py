@@ -17,11 +17,11 @@ class OverlapError(Exception):
     """An input that the graph writes to shares memory with another, and the plan assumed not. Nothing has run."""
 
 
-def cond(predicate: Any, if_true: Branch, if_false: Branch, operands: Sequence[Any]) -> Sequence[Any]:
+def cond(predicate: Any, if_true: Branch, if_false: Branch, operands: Sequence[Any], **_: Any) -> Sequence[Any]:
     return (if_true if predicate else if_false)(*operands)
 
 
-def while_loop(test: Branch, body: Branch, carried: Sequence[Any], others: Sequence[Any]) -> Sequence[Any]:
+def while_loop(test: Branch, body: Branch, carried: Sequence[Any], others: Sequence[Any], **_: Any) -> Sequence[Any]:
     values = carried
     while test(*values, *others)[0]:
         values = body(*values, *others)

@@ -3,16 +3,17 @@
 import operator
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from mlir import ir
 from torch import Tensor, fx
 
-from aicomp.dialects import types
+from aicomp.dialects import control, types
 from aicomp.dialects.context import new_context, source_location
-from aicomp.dialects.function import Port, add_discarded_results, build_module, functions
+from aicomp.dialects.function import Port, build_module
+from aicomp.dtypes import DType
 from aicomp.errors import CompileError
 from aicomp.frontend.report import user_line
 from aicomp.importer import ops  # noqa: F401 (it fills the table)
@@ -36,35 +37,87 @@ def import_graph(graph: fx.Graph, weights: Collection[int] = ()) -> tuple[ir.Mod
     sizes = Sizes()
     placeholders = enumerate(graph.find_nodes(op="placeholder"))
     inputs = {node: position in weights for position, node in placeholders if isinstance(node.meta["val"], Tensor)}
-    outputs: Any = graph.output_node().args[0]
-    calls = [node for node in graph.nodes if node.op == "call_function" and not isinstance(_example(node), _SYMBOLIC)]
     # The function's signature needs the number of symbols before its body is built.
-    strides = {node: _strides(sizes, node.meta["val"]) for node in (*inputs, *outputs)}
-    for node in calls:
-        fx.node.map_aggregate((node.args, tuple(node.kwargs.values()), node.meta["val"]), partial(_declare, sizes))
+    strides = {node: _strides(sizes, node.meta["val"]) for node in (*inputs, *_outputs(graph))}
+    _declare_all(sizes, graph)
 
-    checks: list[ir.Value] = []
-
-    def body(arguments: list[ir.Value]) -> list[tuple[ir.Value, Shape]]:
-        values: dict[fx.Node, Any] = dict(zip(inputs, map(Array, arguments), strict=True))
-        for node in calls:
-            if node.target is operator.getitem:
-                (source,) = node.all_input_nodes
-                with _location(source):
-                    values[node] = values[source][node.args[1]]() if node.users else None
-            else:
-                with _location(node):
-                    values[node] = _convert(node, sizes, values)
-        results = [values[node].value for node in outputs]
-        suspects = [_location(node) for node in calls if may_fail(node)]
-        checks.extend(add_checks(ir.InsertionPoint.current.block, results, suspects))
-        return [(value, strides[node]) for value, node in zip(results, outputs, strict=True)]
+    def body(arguments: list[ir.Value]) -> list[tuple[ir.Value, Port]]:
+        results = zip(_convert_all(graph, sizes, arguments), _outputs(graph), strict=True)
+        return _with_checks(graph, [(it.value, Port(types.type_of(it.value), strides[node])) for it, node in results])
 
     ports = [Port(_type(sizes, node.meta["val"]), strides[node], is_weight) for node, is_weight in inputs.items()]
     with new_context(), ir.Location.unknown():
-        module = build_module(ports, body, sizes.hints)
-        add_discarded_results(functions(module.operation)[0], checks)
-        return module, sizes.sources
+        return build_module(ports, body, sizes.hints), sizes.sources
+
+
+def _calls(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "call_function" and not isinstance(_example(node), _SYMBOLIC)]
+
+
+def _outputs(graph: fx.Graph) -> Any:
+    return graph.output_node().args[0]
+
+
+def _branches(node: fx.Node) -> list[fx.Graph]:
+    """A node that `is_control` has them among its arguments: see `frontend/capture/control.py`."""
+    arguments: Any = node.args if node.meta.get("is_control") else ()
+    return [argument.graph for argument in arguments if hasattr(argument, "inputs")]
+
+
+def _declare_all(sizes: Sizes, graph: fx.Graph) -> None:
+    for node in _calls(graph):
+        fx.node.map_aggregate((node.args, tuple(node.kwargs.values()), node.meta["val"]), partial(_declare, sizes))
+        for branch in _branches(node):
+            _declare_all(sizes, branch)
+
+
+def _convert_all(graph: fx.Graph, sizes: Sizes, arguments: list[ir.Value]) -> list[Array]:
+    inputs = [node for node in graph.find_nodes(op="placeholder") if isinstance(node.meta["val"], Tensor)]
+    values: dict[fx.Node, Any] = dict(zip(inputs, map(Array, arguments), strict=True))
+    for node in _calls(graph):
+        if node.target is operator.getitem:
+            (source,) = node.all_input_nodes
+            with _location(source):
+                values[node] = values[source][node.args[1]]() if node.users else None
+        else:
+            with _location(node):
+                values[node] = (_convert_control if node.meta.get("is_control") else _convert)(node, sizes, values)
+    return [values[node] for node in _outputs(graph)]
+
+
+def _with_checks(graph: fx.Graph, results: list[tuple[ir.Value, Port]]) -> list[tuple[ir.Value, Port]]:
+    suspects = [_location(node) for node in _calls(graph) if may_fail(node)]
+    checks = add_checks(ir.InsertionPoint.current.block, [value for value, _ in results], suspects)
+    return [*results, *[(check, Port(types.type_of(check), is_discarded=True)) for check in checks]]
+
+
+def _convert_control(node: fx.Node, sizes: Sizes, values: dict[fx.Node, Any]) -> list[Callable[[], Array]]:
+    shapes = [sizes.shape(example.shape) for example in _results(node)]
+
+    def tensors(nodes: Any) -> list[ir.Value]:
+        return [values[item].value for item in nodes if isinstance(item, fx.Node) and item in values]
+
+    def fitted(results: list[Array]) -> list[Array]:
+        return [result.fit(shape) for result, shape in zip(results, shapes, strict=True)]
+
+    def truth(results: list[Array]) -> list[Array]:
+        return [results[0].reshape(()).to(DType.bool)]
+
+    def region(number: int, finish: Callable[[list[Array]], list[Array]]) -> tuple[control.Body, list[ir.Value]]:
+        branch, constants = _branches(node)[number], cast(Any, node.kwargs["constants"])[number]
+
+        def body(arguments: list[ir.Value]) -> list[tuple[ir.Value, Port]]:
+            results = finish(_convert_all(branch, sizes, arguments))
+            return _with_checks(branch, [(result.value, Port(types.type_of(result.value))) for result in results])
+
+        return body, [*tensors(node.args[-1]), *tensors(constants)]
+
+    if isinstance(condition := node.args[0], fx.Node):
+        results = control.branch(truth([values[condition]])[0].value, [region(0, fitted), region(1, fitted)])
+    else:
+        carried = [it.value for it in fitted([*map(Array, tensors(node.args[2]))])]
+        results = control.loop(carried, region(0, truth), region(1, fitted))
+    return [partial(Array, result) for result in results]
 
 
 def why_unsupported(node: fx.Node) -> str | None:
@@ -194,4 +247,5 @@ def _describe(value: Any) -> Any:
 def _location(node: fx.Node) -> ir.Location:
     target = node.meta.get("original_aten", node.target)
     file, _, line = user_line(node.meta.get("stack_trace")).rpartition(":")
-    return source_location(str(target.overloadpacket), *((file, int(line)) if line.isdigit() else ()))
+    name = f"torch.{target.__name__}" if node.meta.get("is_control") else str(target.overloadpacket)
+    return source_location(name, *((file, int(line)) if line.isdigit() else ()))

@@ -70,8 +70,12 @@ def converts(names: str) -> Callable[[Converter], Converter]:
     return register
 
 
+def has_kernels(dtype: torch.dtype) -> bool:
+    return dtype in _DTYPES
+
+
 def dtype_of(dtype: torch.dtype) -> DType:
-    require(dtype in _DTYPES, f"there are no kernels for {dtype}")
+    require(has_kernels(dtype), f"there are no kernels for {dtype}")
     return _DTYPES[dtype]
 
 

@@ -76,6 +76,11 @@ class Recorder(fakes.TorchDispatchMode):
             self._entries[id(value)] = _Entry(value, node, is_input=True, writes_through=self._inputs_overlap)
         return node
 
+    def add_constant(self, tensor: Tensor, is_literal: bool) -> Tensor:
+        """Gives the fake that stands for a real tensor."""
+        self.add_input(stand_in := _like(tensor), constant=tensor, is_literal=is_literal)
+        return stand_in
+
     def finish(self, outputs: Sequence[Any]) -> fx.Graph:
         """Writes back to the inputs, and ends the graph."""
         for entry in list(self._entries.values()):
@@ -87,7 +92,7 @@ class Recorder(fakes.TorchDispatchMode):
 
     def add_host_call(self, target: Any, args: Any, kwargs: Any, result: Any, reason: str, **meta: Any) -> Any:
         """Records a call that PyTorch will make, and that may have effects."""
-        node = self._call(target, args, kwargs, result)
+        node = self.add_call(target, args, kwargs, result)
         node.meta.update(host=reason, has_effects=True, **meta)
         return result
 
@@ -123,7 +128,7 @@ class Recorder(fakes.TorchDispatchMode):
         def as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
             with fakes.unrecorded():
                 tensor = torch.empty((), dtype=dtype, device="cpu")
-            self._call(host.scalar, (number, dtype), {}, tensor).meta["host"] = BOOKKEEPING
+            self.add_call(host.scalar, (number, dtype), {}, tensor).meta["host"] = BOOKKEEPING
             return tensor
 
         value = self._recording(floats.with_tensors, func, args, kwargs, result, as_tensor)
@@ -141,9 +146,7 @@ class Recorder(fakes.TorchDispatchMode):
         if isinstance(tensor, fakes.FakeTensor):
             return tensor
         if id(tensor) not in self._entries:
-            stand_in = _like(tensor)
-            self.add_input(stand_in, constant=tensor)
-            self._entries[id(tensor)] = self._entries[id(stand_in)]
+            self._entries[id(tensor)] = self._entries[id(self.add_constant(tensor, is_literal=False))]
         return self._entries[id(tensor)].tensor
 
     def _literal(self, tensor: Tensor) -> Tensor:
@@ -151,9 +154,7 @@ class Recorder(fakes.TorchDispatchMode):
         result: Tensor = aten.lift_fresh.default(tensor)
         if isinstance(tensor, fakes.FakeTensor):
             return result
-        stand_in = _like(tensor)
-        self.add_input(stand_in, constant=tensor, is_literal=True)
-        self._emit(aten.clone.default, (stand_in,), {}, result)
+        self._emit(aten.clone.default, (self.add_constant(tensor, is_literal=True),), {}, result)
         return result
 
     def _node(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
@@ -164,7 +165,7 @@ class Recorder(fakes.TorchDispatchMode):
     def _arguments(self, tree: Any) -> Any:
         return fakes.tree_map_only(Tensor, lambda tensor: self._read(tensor).node, tree)
 
-    def _call(self, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
+    def add_call(self, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
         node = self._node("call_function", target, self._arguments(args), self._arguments(kwargs), result)
         self._register(node, result)
         return node
@@ -202,7 +203,7 @@ class Recorder(fakes.TorchDispatchMode):
         self._emit(func, args, kwargs, result)
 
     def _emit(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        node = self._call(func, args, kwargs, result)
+        node = self.add_call(func, args, kwargs, result)
         if reason := _why_no_tensor_fits(args, kwargs, result) or importer.why_unsupported(node):
             is_transfer = func is aten._to_copy.default and args[0].device != result.device
             node.meta["host"] = BOOKKEEPING if is_transfer else reason
