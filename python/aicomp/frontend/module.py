@@ -55,7 +55,7 @@ class _Compiled:
         return wrap(copy.copy(self._aicomp.model), self._aicomp.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return wrap(copy.deepcopy(self._aicomp.model, memo), self._aicomp.options)
+        return wrap(copy.deepcopy(self._aicomp.model, memo), copy.deepcopy(self._aicomp.options, memo))
 
 
 class CompiledFunction(_Compiled):

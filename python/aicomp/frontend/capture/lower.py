@@ -7,7 +7,7 @@ import torch
 
 from aicomp import pipeline
 from aicomp.errors import UnsupportedError
-from aicomp.frontend.capture import dynamo, whole
+from aicomp.frontend.capture import dynamo, precision, whole
 from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.planner import fallback_for, import_part
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
@@ -32,6 +32,7 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
         for number, step in enumerate(steps := partition(traced.graph)):
             if isinstance(step, Part):
                 module, _ = import_part(step, weights, write_backs(step, steps[number + 1 :]))
+                precision.annotate(module, options, step, dict(zip(traced.inputs, captured.examples, strict=False)))
                 texts.append(notes + pipeline.lower_module(module, target, stage, frozenset(options.disable), schedule))
                 notes = ""
                 continue

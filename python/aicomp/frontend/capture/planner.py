@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from aicomp import importer
 from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend import codegen, devices, private
-from aicomp.frontend.capture import fakes, trials
+from aicomp.frontend.capture import fakes, precision, trials
 from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
 from aicomp.frontend.capture.retrace import Traced
@@ -233,6 +233,7 @@ class _Writer:
         part.inputs = dict.fromkeys(sorted(part.inputs, key=self.weights.__contains__))
         try:
             module, sizes = import_part(part, self.weights, copies)
+            precision.annotate(module, options, part, self.planner.examples)
             compiled = self.compile(part, module, sizes, target, seconds)
         except Exception as error:
             self.give_up(part, error)
