@@ -9,11 +9,14 @@ import torch
 
 from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend import private
+from aicomp.frontend.results import LargeResults
+from aicomp.runtime.cpu import Executable
 from aicomp.runtime.program import Program
 from aicomp.target import CHIPS, CudaTarget, Target, parse_target
 
 KINDS = ("cpu", "cuda")
-LARGE_BYTES = 16 << 20  # The C library often maps a result of this size afresh, and then each page of it is a fault.
+LARGE_BYTES = 16 << 20  # The C library often maps a result of this size afresh.
+Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # From sizes and strides.
 
 
 @dataclass(frozen=True)
@@ -23,41 +26,38 @@ class Device:
     default_target: str
     load: Callable[[Program], Any]  # Gives an executable, with `prepare` and `run`.
     context: Callable[[], int]  # The first argument of both.
-    allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # From sizes and strides.
-    allocate_large: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+    allocate: Allocate
+    large_allocator: Callable[[], Allocate]  # Gives one for a graph's results of `LARGE_BYTES` or more.
+
+    @property
+    def allocate_large(self) -> Allocate:
+        return self.large_allocator()
 
 
 @cache
 def device_for(device: torch.device) -> Device:
     if device.type == "cuda":
         return _gpu(device)
-    from aicomp.runtime.cpu import Executable, ask_for_huge_pages
-
-    def allocate_large(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        tensor: torch.Tensor = private.allocate_cpu(sizes, strides, dtype)
-        ask_for_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
-        return tensor
-
-    return Device("cpu", Executable, torch.get_num_threads, private.allocate_cpu, allocate_large)
+    return Device("cpu", Executable, torch.get_num_threads, private.allocate_cpu, partial(LargeResults, LARGE_BYTES))
 
 
 def _gpu(device: torch.device) -> Device:
-    from aicomp.runtime.cuda import Executable, Memory
+    from aicomp.runtime import cuda
 
     def allocate(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
-    def memory(size: int) -> Memory:
+    def memory(size: int) -> cuda.Memory:
         owner = torch.UntypedStorage(size, device=device)
-        return Memory(owner.data_ptr(), size, owner)
+        return cuda.Memory(owner.data_ptr(), size, owner)
 
     # The public ways to these two take several microseconds. The quick allocation knows only the current device.
     stream_of = vars(torch._C)["_cuda_getCurrentRawStream"]
     quickest = vars(torch._C._dynamo.guards)["_empty_strided_cuda"] if torch.cuda.device_count() == 1 else allocate
     properties = torch.cuda.get_device_properties(device)
     chip = chip_for(properties.name, properties.major, properties.minor)
-    load = partial(Executable, device=device.index, allocate=memory)
-    return Device(f"cuda:{chip}", load, partial(stream_of, device.index), quickest, quickest)
+    load = partial(cuda.Executable, device=device.index, allocate=memory)
+    return Device(f"cuda:{chip}", load, partial(stream_of, device.index), quickest, lambda: quickest)
 
 
 def chip_for(name: str, major: int, minor: int) -> str:

@@ -1,6 +1,7 @@
 """The private parts of PyTorch that a warm call needs. Those for tracing are in `capture`."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -98,6 +99,13 @@ def has_other_owners(tensor: Tensor, aliases: Sequence[Tensor] = ()) -> bool:
         return True
     storage = tensor.untyped_storage()
     return bool(_C._storage_Use_Count(storage._cdata) > len(owners) + 1)  # One is the Python storage object.
+
+
+def is_only_owner(storages: list[torch.UntypedStorage], number: int) -> bool:
+    """Whether nothing but the list holds that storage, be it a tensor or a Python variable."""
+    unshared = [torch.UntypedStorage()]
+    has_one_name = sys.getrefcount(storages[number]) == sys.getrefcount(unshared[0])
+    return has_one_name and bool(_C._storage_Use_Count(storages[number]._cdata) == 1)
 
 
 def native_addresses(tensor: Tensor) -> tuple[int, int, object]:
