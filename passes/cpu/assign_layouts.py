@@ -16,7 +16,7 @@ from aicomp.dialects.function import functions
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, IndexMap, Tensor, get_attribute, set_attributes
-from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_step, lane_stride, minor_axis
+from aicomp.passes.cpu.vectors import NO_LANES, follows_axis, lane_count, lane_stride, minor_axis
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import CACHE_SIZE, ZERO, Quotient, Shape, ceil_divide, expr, round_up
@@ -52,16 +52,12 @@ class Reader:
     lanes: int
     at: Shape
     in_term: bool
-    step: int
+    wanted_axis: int | None
 
     @classmethod
-    def of(cls, nest: Nest, lanes: int, load: Scalar) -> "Reader":
-        step = 1 if lanes == NO_LANES else lane_step(nest, load, lanes)
-        return cls(nest, lanes, load.data.index, load in nest.term_loads, step)
-
-    @property
-    def wanted_axis(self) -> int | None:
-        return None if self.lanes == NO_LANES else minor_axis(self.at, self.nest.loops[self.lanes], self.step)
+    def of(cls, nest: Nest, lanes: int, load: Scalar, width: int) -> "Reader":
+        wanted = None if lanes == NO_LANES else minor_axis(load.data.index, nest.loops[lanes], width)
+        return cls(nest, lanes, load.data.index, load in nest.term_loads, wanted)
 
     @property
     def reduced_axes(self) -> list[int]:
@@ -74,7 +70,7 @@ class Reader:
         steps = [loop for loop in self.nest.loops[self.nest.type.rank :] if loop.extent != 1]
         if self.in_term and self.nest.factors and steps and lane_stride(offset, steps[-1], lanes) is None:
             return False
-        return self.wanted_axis != minor or lane_stride(offset, self.nest.loops[self.lanes], lanes) == self.step
+        return self.wanted_axis != minor or follows_axis(offset, self.at[minor], self.nest.loops[self.lanes], lanes)
 
 
 def _candidates(
@@ -125,7 +121,7 @@ def assign_layouts(module: ir.Operation) -> None:
             tensor, buffer = generic.nest.type, flow.fixed.get(generic.result)
             if buffer is None:
                 readers = tuple(
-                    Reader.of(reader.nest, loops[reader], load)
+                    Reader.of(reader.nest, loops[reader], load, lanes)
                     for reader in sorted(flow.consumers[generic.result], key=lambda reader: not reader.nest.factors)
                     for load in reader.nest.loads
                     if reader.inputs[load.data.operand] == generic.result

@@ -18,8 +18,8 @@ from aicomp.dialects.linalg import Generic, write_nest
 from aicomp.dialects.nest import Nest, copy_nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, set_attributes, type_of
-from aicomp.passes.cpu.register_tiles import GATHER, Vectorised, best_tiles
-from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_step, lane_stride, minor_axis
+from aicomp.passes.cpu.register_tiles import GATHER, Vectorised, best_tiles, shuffle_cycles
+from aicomp.passes.cpu.vectors import NO_LANES, follows_axis, lane_count, lane_pattern, lane_stride, minor_axis
 from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
@@ -76,16 +76,19 @@ def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool)
     steps = [loop for loop in nest.loops[nest.type.rank :] if loop.extent != 1]
     stride = offset.stride(steps[-1]) if offset is not None and is_factor and steps else None
     distant = stride is not None and stride.evaluate(choice.hints) > 8 * width and not choice.vectorised.reduces_lanes
-    if lanes not in nest.axes_of(load):
+    if choice.vectorised.broadcasts(load):
         return Reading(STRIDED * choice.arithmetic * distant)
     loop, axes = nest.loops[lanes], nest.axes_of(load)
-    axis = minor_axis(load.data.index, loop, step := lane_step(nest, load, lanes))
-    contiguous = source in (axis, ANY_AXIS) if offset is None else lane_stride(offset, loop, width) == step
+    axis = minor_axis(load.data.index, loop, width)
+    if axis is None or any(lanes in nest.axes_of(arg) for arg in load.args):
+        return Reading(0)  # It is a gather, which is already part of the arithmetic.
+    position = load.data.index[axis]
+    contiguous = source in (axis, ANY_AXIS) if offset is None else follows_axis(offset, position, loop, width)
     iterations = product(nest.extents if load in nest.term_loads else nest.type.shape).evaluate(choice.hints)
     elements = nest.operands[load.data.operand].size.evaluate(choice.hints)
     reuse = product(size for n, size in enumerate(nest.type.shape) if n not in axes).evaluate(choice.hints)
-    if axis is None or any(lanes in nest.axes_of(arg) for arg in load.args) or (contiguous and not distant):
-        return Reading(0)  # If it is a gather, that is already part of the arithmetic.
+    if contiguous and not distant:
+        return Reading(0)
     if is_constant and (choice.may_pack or len(steps) > 1) and not load.args and elements <= 4 * iterations:
         return Reading(PACKING * choice.arithmetic + 1, axis)
     if contiguous:
@@ -93,7 +96,9 @@ def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool)
         return Reading(elements / width, axis) if packs else Reading(STRIDED * choice.arithmetic)
     if is_constant and is_factor:
         return Reading(GATHER * iterations)
-    return _convert(choice, elements, iterations, axis)
+    pattern = None if offset is None else lane_pattern(offset, loop, width)
+    shuffling = [Reading(shuffle_cycles(pattern, 1) * iterations / width)] if pattern else []
+    return min([_convert(choice, elements, iterations, axis), *shuffling], key=lambda reading: reading.cycles)
 
 
 @lru_cache(CACHE_SIZE)

@@ -18,11 +18,12 @@ from mlir.dialects import affine
 
 from aicomp.dialects import scalar
 from aicomp.dialects.body import arithmetic, constant_value, create, number_attribute
-from aicomp.dialects.scalar import TRUE, Scalar
+from aicomp.dialects.scalar import FALSE, TRUE, Scalar
 from aicomp.dialects.types import element_type, to_attribute
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.approximations import storage_dtype
 from aicomp.passes.cpu.dot_products import accumulate
+from aicomp.passes.cpu.vectors import lane_pattern
 from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Size, Variable, expr
 from aicomp.target import DotProduct
 
@@ -41,6 +42,11 @@ def flat_memref(dtype: DType) -> ir.Type:
 
 def is_vector(value: ir.Value) -> bool:
     return isinstance(value.type, ir.VectorType)
+
+
+def _shuffle(first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
+    type = ir.VectorType.get([len(lanes)], first.type.element_type)
+    return create("vector.shuffle", type, first, second, mask=ir.DenseI64ArrayAttr.get(lanes))
 
 
 class Mask(NamedTuple):
@@ -249,9 +255,9 @@ class Emitter:
 
         return self.loop(expr(self.lanes), call_on_lane, operands[:1])[0]
 
-    def zeros(self, element: ir.Type) -> ir.Value:
+    def zeros(self, element: ir.Type, count: int | None = None) -> ir.Value:
         zero = number_attribute(0.0 if isinstance(element, ir.FloatType) else 0, element)
-        type = self.vector(element)
+        type = ir.VectorType.get([count or self.lanes], element)
         return create("arith.constant", type, value=ir.DenseElementsAttr.get_splat(type, zero))
 
     def _address(self, offset: Expr) -> tuple[ir.Value, ir.Value | None]:
@@ -275,6 +281,8 @@ class Emitter:
             if mask.guard is not TRUE:  # The first element is always there to be read in vain.
                 start = create("arith.select", self.index, self._any(mask.both, Mask()), start, self.position(0))
             value = create("memref.load", element, memory, start)
+        elif (pattern := lane_pattern(offset, self.lane, self.lanes)) and self._can_shuffle(pattern, mask):
+            value = self._load_and_shuffle(memory, offset, pattern, mask)
         elif scattered is None and mask.both is TRUE:
             value = create("vector.load", self.vector(element), memory, start)
         else:
@@ -284,6 +292,25 @@ class Emitter:
         if node.dtype != DType.bool:
             return value
         return self.value(self.bind(value, DType.int8).differs(0))
+
+    def _can_shuffle(self, pattern: tuple[int, ...], mask: Mask) -> bool:
+        """An element that several lanes take has only one bit in the mask."""
+        is_exact = len(set(pattern)) == self.lanes or self.lane not in mask.guard.variables
+        return is_exact and pattern != tuple(range(self.lanes))
+
+    def _load_and_shuffle(self, memory: ir.Value, offset: Expr, pattern: tuple[int, ...], mask: Mask) -> ir.Value:
+        """Lanes that lie close together, at `pattern` from the first."""
+        element, least = memory.type.element_type, min(pattern)
+        places = [place - least for place in pattern]
+        width = max(self.lanes, 1 << max(places).bit_length())
+        if mask.both is TRUE:  # What lies between two elements of a tensor is there to be read.
+            takers = [0 if place <= max(places) else self.lanes for place in range(width)]
+        else:
+            takers = [places.index(place) if place in places else self.lanes for place in range(width)]
+        active = _shuffle(self.widen(self.value(mask.both)), self.widen(self.value(FALSE)), takers)
+        start, type = self.position(offset.substitute({self.lane: ZERO}) + least), ir.VectorType.get([width], element)
+        loaded = create("vector.maskedload", type, memory, start, active, self.zeros(element, width))
+        return _shuffle(loaded, loaded, places)
 
     def store(self, node: Scalar, memory: ir.Value, offset: Expr, tail: Scalar = TRUE) -> None:
         value = self.value(node.to(DType.int8) if node.dtype == DType.bool else node, Mask(TRUE, tail))
@@ -309,9 +336,5 @@ class Emitter:
         half = self.lanes // 2
         masks = [[first + i + self.lanes * side for i in range(half) for side in (0, 1)] for first in (0, half)]
         for _ in range(half.bit_length()):
-            rows = [
-                create("vector.shuffle", rows[0].type, rows[i], rows[i + half], mask=ir.DenseI64ArrayAttr.get(mask))
-                for i in range(half)
-                for mask in masks
-            ]
+            rows = [_shuffle(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
         return list(rows)

@@ -19,13 +19,14 @@ from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import Nest, loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import get_attribute
-from aicomp.passes.cpu.vectors import NO_LANES, lane_count, lane_step, minor_axis
+from aicomp.passes.cpu.vectors import NO_LANES, is_broadcast, lane_count, lane_pattern, minor_axis
 from aicomp.passes.lower.work import SIMPLE, work
 from aicomp.symbolic import CACHE_SIZE, Expr
 from aicomp.target import CpuTarget
 
 LOAD = 0.5  # Cycles: two loads start in each.
 GATHER = 2.0  # Cycles for each lane of a load that is not contiguous.
+SHUFFLE = 1.1  # Cycles for each register that is loaded, out of line with the cache, to pick lanes from.
 LATENCY = 4.0  # Cycles until an accumulator can be added to again.
 LANE_SUM = 6.0  # Cycles to combine the lanes of a vector.
 TILE_OVERHEAD = 10.0  # Cycles to set a reduction's loops up and drain them.
@@ -40,6 +41,11 @@ STENCIL_ROWS, STENCIL_WORK = 4, 30  # With more cycles of arithmetic than that, 
 LIGHT_ACCUMULATORS = 8  # Enough to hide the latency, where there is no reuse to be had from more.
 
 Tile = tuple[int, ...]
+
+
+def shuffle_cycles(pattern: Sequence[int], registers: float) -> float:
+    """For a load whose lanes lie in that pattern. `registers` is how many one vector of its elements fills."""
+    return SHUFFLE * math.ceil(registers * (max(pattern) - min(pattern) + 1) / len(pattern))
 
 
 @dataclass(frozen=True)
@@ -124,16 +130,28 @@ class Vectorised:
             cycles[nest.axes_of(factor)] += UNPACKING * (work(factor) + SIMPLE * (factor.op == "arith.extf"))
         return cycles
 
-    def _load_cycles(self, load: Scalar) -> float:
+    def broadcasts(self, load: Scalar) -> bool:
+        """Whether all the lanes of a vector read one element."""
         if self.lanes not in self.nest.axes_of(load):
+            return True
+        return not load.args and is_broadcast(load.data.index, self.nest.loops[self.lanes], lane_count(self.target))
+
+    def _load_cycles(self, load: Scalar) -> float:
+        if self.broadcasts(load):
             return LOAD
-        step = lane_step(self.nest, load, self.lanes)
-        axis = minor_axis(load.data.index, self.nest.loops[self.lanes], step)
-        if axis is None or any(self.lanes in self.nest.axes_of(arg) for arg in load.args):
-            return GATHER * lane_count(self.target)
+        nest, loop, lanes = self.nest, self.nest.loops[self.lanes], lane_count(self.target)
+        axis = minor_axis(load.data.index, loop, lanes)
+        if axis is None or any(self.lanes in nest.axes_of(arg) for arg in load.args):
+            return GATHER * lanes
+        if load.data.index[axis].terms.get((loop,)) != 1:
+            # The rows of a tile share what an unrolled window loads.
+            last = nest.loops[-1] if load in nest.term_loads else None
+            is_window = any(last in at.variables and len(nest.axes_of(at)) > 1 for at in load.data.index[axis + 1 :])
+            pattern = lane_pattern(load.data.index[axis], loop, lanes) or ()
+            return shuffle_cycles(pattern, load.dtype.bytes / 4) / (1 + is_window)
         # A sliding window is out of line with the cache, so each load touches two lines.
         slides = sum(load.data.index[axis].terms.get((loop,)) == 1 for loop in self.nest.loops) > 1
-        return LOAD * self.width * (1 + slides) / step
+        return LOAD * self.width * (1 + slides)
 
     def candidates(self, sizes: Tile) -> Iterator[dict[int, int]]:
         """Tiles that fit the registers, as {loop: rows or vectors}."""
@@ -148,7 +166,9 @@ class Vectorised:
             rows = sorted({axes[-1] for axes in reusing if axes})
         else:
             vectors = [
-                axes for axes, factor in zip(reusing, nest.factors, strict=True) if self.lanes in nest.axes_of(factor)
+                axes
+                for axes, factor in zip(reusing, nest.factors, strict=True)
+                if not all(map(self.broadcasts, loads_in(factor)))
             ]
             reusing = vectors if len(vectors) == 1 else []
             rows = (reusing[0] if any(reusing) else parallel)[-2:]

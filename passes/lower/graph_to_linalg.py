@@ -20,6 +20,7 @@ from aicomp.target import CpuTarget
 
 Rule = Callable[..., Scalar | Reduction]
 RULES: dict[str, Rule] = {}
+SMALL_GROUP = 8  # Channels. Such groups share a vector, and with the window innermost so do neighbouring pixels.
 SHORT_SCAN = 32  # As a nest, a scan does quadratic work; up to this length, vectors and fusion make up for it.
 
 
@@ -56,6 +57,13 @@ def _inner_loops(op: Op, *extents: Size) -> tuple[Shape, Shape]:
     """The extents of a reduction's loops, and their index."""
     shape = tuple(map(expr, extents))
     return shape, loop_index(op.type.shape + shape)[op.type.rank :]
+
+
+def _is_for_cpu(op: Op) -> bool:
+    module = op.operation
+    while module.name != "builtin.module":
+        module = module.parent
+    return isinstance(target_of(module), CpuTarget)
 
 
 def _window(op: Op, index: Shape, offsets: Shape) -> Shape:
@@ -159,7 +167,10 @@ def _matmul(op: Op, index: Shape, lhs: Source, rhs: Source) -> Reduction:
 @lowers("conv")
 def _conv(op: Op, index: Shape, input: Source, weight: Source) -> Reduction:
     filters, depth, *window = weight.shape
-    shape, (*offsets, channel) = _inner_loops(op, *window, depth)
+    if depth != input.shape[1] and (SMALL_GROUP - depth).is_nonnegative() and _is_for_cpu(op):
+        shape, (channel, *offsets) = _inner_loops(op, depth, *window)
+    else:
+        shape, (*offsets, channel) = _inner_loops(op, *window, depth)
     group = index[1] // (filters // (input.shape[1] // depth))
     pixel = input[(index[0], group * depth + channel, *_window(op, index, tuple(offsets)))]
     return Reduction(shape, "add", pixel.to(op.type.dtype) * weight[(index[1], channel, *offsets)].to(op.type.dtype))

@@ -115,3 +115,27 @@ def test_residuals_that_are_updated_in_place(target):
     options = {"target": target, "disable": ["fuse-reductions"]}
     assert re.search(r"call @\w+\(.*(%alloc\w*), (.*, )?\1\)", aicomp.lower(blocks, arguments, **options))
     assert_matches(aicomp.compile(blocks, fallback=False, **options)(*arguments), blocks(*arguments))
+
+
+def test_lanes_that_lie_close_together(target):
+    def patterns(x, image):
+        doubled = x.repeat_interleave(2, 1)
+        padded = F.pad(x[:, ::3], (5, 2)), F.pad(doubled, (3, 4))
+        return (
+            x[:, 1::2] * 2,
+            x[:, ::4].sum(0),
+            x.flip(1) + 1,
+            doubled + 1,
+            *padded,
+            image.permute(0, 3, 1, 2).exp() + 1,
+        )
+
+    check(patterns, target, *[(torch.randn(3, width), torch.randn(1, 5, width, 3)) for width in (77, 50, 131, 7)])
+
+
+@pytest.mark.parametrize("group", [2, 4, 6, 16])
+def test_groups_of_few_channels(target, group):
+    model = nn.Sequential(
+        nn.Conv2d(48, 48, 1), nn.Conv2d(48, 48, 3, padding=1, groups=48 // group), nn.Conv2d(48, 32, 1)
+    )
+    check(model, target, (torch.randn(1, 48, 9, 13),))
