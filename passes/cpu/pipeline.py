@@ -24,6 +24,7 @@ from aicomp.passes.graph.pipeline import BEFORE_FUSION, CLEAN_UP
 from aicomp.passes.lower.calls import entry_points, kernel_functions, program_fields
 from aicomp.passes.lower.fuse_elementwise import fuse_elementwise
 from aicomp.passes.lower.graph_to_linalg import graph_to_linalg
+from aicomp.passes.lower.inline_branches import inline_branches
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.lower.merge_siblings import merge_siblings
 from aicomp.passes.lower.outline_kernels import outline_kernels
@@ -48,6 +49,7 @@ STAGES: dict[str, list[Pass]] = {
         assign_layouts,
         fuse_kernels,
         merge_siblings,
+        inline_branches,
     ],
     "linalg": [outline_kernels, split_prepare, place_barriers, update_in_place, plan_memory],
     "affine": [tile_and_vectorize],
