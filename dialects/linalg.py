@@ -241,7 +241,8 @@ def _read_generic(
         neutral = elementwise.identity(combiner, result.dtype)
         expected = elementwise.combine(combiner, total, total)
         if combined.op == expected.op and total in combined.args and start is not None and _same_bits(start, neutral):
-            return total, Reduction(extents[result.rank :], combiner, checks(combined.args[combined.args[0] is total]))
+            term = checks(combined.args[combined.args[0] is total]).to(result.dtype)  # `arith` forgets the sign.
+            return total, Reduction(extents[result.rank :], combiner, term)
     raise IRError(op, f"must reduce by one of {', '.join(elementwise.COMBINERS)}, from a linalg.fill of its identity")
 
 

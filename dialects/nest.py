@@ -15,6 +15,7 @@ from typing import TypeVar
 from aicomp.dialects import scalar
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Tensor, loop_index, loops
+from aicomp.dtypes import DType
 from aicomp.symbolic import Expr, Shape, Variable
 
 T = TypeVar("T")
@@ -88,7 +89,9 @@ class Nest:
         done: dict[Scalar, Scalar] = {}
         reduction = self.reduction
         if reduction:
-            reduction = dataclasses.replace(reduction, term=scalar.transform(reduction.term, change, done))
+            term = scalar.transform(reduction.term, change, done)
+            is_unsigned = reduction.term.dtype == DType.uint8  # Arithmetic that is read from the IR has no sign.
+            reduction = dataclasses.replace(reduction, term=term.to(DType.uint8) if is_unsigned else term)
         return Nest(self.type, self.operands, scalar.transform(self.body, change, done), reduction)
 
     def compact(self, operands: Sequence[T]) -> tuple[Nest, list[T]]:

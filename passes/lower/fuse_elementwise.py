@@ -121,6 +121,8 @@ class Planner:
             return True
         if any(site.is_indirect for site in sites):
             return False
+        if "aicomp.inline" in generic.operation.attributes:  # It widens a weight that is stored narrow.
+            return True
         in_contraction = any(site.in_term and self.anchors[site.root].nest.factors for site in sites)
         if not nest.reduction and not nest.loads and work(nest.body) <= 2 * SIMPLE and not in_contraction:
             return True

@@ -12,10 +12,12 @@ from aicomp.dialects.linalg import empty_tensor, write_nest
 from aicomp.dialects.nest import Nest, Reduction, copy_nest, indirect
 from aicomp.dialects.scalar import Scalar, guard, holds
 from aicomp.dialects.types import Tensor, loop_index, type_of
+from aicomp.dtypes import DType
 from aicomp.passes.graph.graph_dce import graph_dce
+from aicomp.passes.graph.views import VIEWS, source_index
 from aicomp.passes.registry import define_pass, target_of
 from aicomp.runtime.program import Status
-from aicomp.symbolic import ZERO, Expr, Shape, Size, dense_strides, dot, expr, unflatten
+from aicomp.symbolic import ZERO, Expr, Shape, Size, expr
 from aicomp.target import CpuTarget
 
 Rule = Callable[..., Scalar | Reduction]
@@ -97,19 +99,33 @@ def _cast(op: Op, index: Shape, input: Source) -> Scalar:
     return input[index].to(op.type.dtype)
 
 
-@lowers("reshape")
-def _reshape(op: Op, index: Shape, input: Source) -> Scalar:
-    return input[unflatten(dot(index, dense_strides(op.type.shape)), input.shape)]
+@lowers("quantize")
+def _quantize(op: Op, index: Shape, *sources: Source) -> Scalar:
+    value, factor, zero = (source.broadcast(index) for source in sources)
+    steps = scalar.apply("math.roundeven", value * factor) + zero
+    steps = scalar.select(steps > op["least"], steps, op["least"])
+    steps = scalar.select(steps < op["greatest"], steps, op["greatest"])
+    return Scalar("arith.fptosi", DType.int32, (steps,)).to(op.type.dtype)
 
 
-@lowers("transpose")
-def _transpose(op: Op, index: Shape, input: Source) -> Scalar:
-    return input[tuple(index[op["permutation"].index(axis)] for axis in range(len(index)))]
+@lowers("dequantize")
+def _dequantize(op: Op, index: Shape, *sources: Source) -> Scalar:
+    value, scale, zero = (source.broadcast(index).to(DType.float32) for source in sources)
+    return ((value - zero) * scale).to(op.type.dtype)
 
 
-@lowers("view")
+@lowers("unpack")
+def _unpack(op: Op, index: Shape, stored: Source) -> Scalar:
+    if stored.dtype.bits == 8:
+        return stored[index].to(op.type.dtype)
+    position = index[op["axis"]]
+    word = stored[_with(index, op["axis"], position // graph.NIBBLES)]
+    return (word >> scalar.index(position % graph.NIBBLES * 4).to(DType.int32) & 15).to(op.type.dtype)
+
+
+@lowers(*VIEWS)
 def _view(op: Op, index: Shape, input: Source) -> Scalar:
-    return input[op["map"].over(op.type.shape)]
+    return input[source_index(op)]
 
 
 @lowers("pad")
@@ -222,8 +238,9 @@ def _lower(op: Op, sizes: list[ir.Value]) -> None:
         nest = Nest(op.type, types, result.term)
     else:
         nest = Nest(op.type, types, scalar.total(op.type.dtype), result)
+    marks = {"inline": True} if op.name in ("dequantize", "unpack") else {}
     with ir.InsertionPoint(op.operation), op.operation.location:
-        op.result.replace_all_uses_with(write_nest(nest, op.operands, sizes).result)
+        op.result.replace_all_uses_with(write_nest(nest, op.operands, sizes, **marks).result)
     op.operation.erase()
 
 
