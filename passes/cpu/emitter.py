@@ -214,9 +214,11 @@ class Emitter:
     def _word(self, node: Scalar) -> Scalar:
         """One load, if that is where the fields lie."""
         first, count, bits = node.args[0], len(node.args), 32 // len(node.args)
-        if first.op == "load" and not first.args and not (offset := first.data.index[0]) % count:
-            if node.args == tuple(scalar.load(first.data.operand, first.dtype, [offset + n]) for n in range(count)):
-                return scalar.load(first.data.operand, DType.int32, [offset // count])
+        if first.op == "load" and not first.args:
+            (offset,), operand = first.data.index, first.data.operand
+            adjacent = tuple(scalar.load(operand, first.dtype, [offset + number]) for number in range(count))
+            if node.args == adjacent and not offset % count:
+                return scalar.load(operand, DType.int32, [offset // count])
         fields = [field.to(DType.int32) & (1 << bits) - 1 for field in node.args]
         return reduce(or_, [field << number * bits for number, field in enumerate(fields)])
 

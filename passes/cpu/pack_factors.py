@@ -68,8 +68,8 @@ def _find_words(factor: Factor, nest: Nest, loop: int, extents: Shape, count: in
 
 def _converted(nest: Nest, dtype: DType) -> Nest:
     """Unsigned bytes become signed ones by losing 128."""
-    body = nest.body ^ 128 if dtype == DType.int8 else nest.body
-    return Nest(Tensor(nest.type.shape, dtype), nest.operands, body.to(dtype))
+    body = nest.body.to(nest.type.dtype)
+    return Nest(Tensor(nest.type.shape, dtype), nest.operands, (body ^ 128 if dtype == DType.int8 else body).to(dtype))
 
 
 def _sums_of(nest: Nest, factor: Scalar) -> Nest:
