@@ -62,6 +62,10 @@ class Dispatcher:
             return self._run_in_pytorch(frame, reason)
         return self._run_first_in_frames(frame, fallback, may_be_users)
 
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [variant.recipe for variant in self._variants]
+
     def allow_overlap(self) -> None:
         """Starts again, with code that writes to inputs in the model's own order."""
         with self._lock:
