@@ -127,9 +127,9 @@ def why_unsupported(node: fx.Node) -> str | None:
     if not isinstance(node.target, torch._ops.OpOverload) or node.target.name() not in CONVERTERS:
         return "there is no kernel for this operator"
     results = _results(node)
-    if not isinstance(results[0], Tensor):
+    if (first := next((result for result in results if isinstance(result, Tensor)), None)) is None:
         return "it gives no tensor"
-    verdicts = _VERDICTS.setdefault(getattr(results[0], "fake_mode", node.graph), {})
+    verdicts = _VERDICTS.setdefault(getattr(first, "fake_mode", node.graph), {})
     key = node.target, _describe((node.args, tuple(node.kwargs.items()), results))
     if key not in verdicts:
         try:
