@@ -57,7 +57,7 @@ class FrameRunner:
     """Runs the calls of one model that are not one graph, or are trained."""
 
     def __init__(self, options: Options, journal: Journal) -> None:
-        self._journal = journal
+        self._journal, options = journal, options.uncalibrated
         self._frames = dynamo.Frames(_backend_for(options), _note_retrace, _note_error if options.fallback else None)
 
     def run(self, frame: Sequence[Any], notes: Sequence[Fallback], may_compile: bool) -> Any:
