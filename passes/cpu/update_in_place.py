@@ -58,6 +58,8 @@ def update_in_place(module: ir.Operation) -> None:
     for function in entry_points(module):
         _separate_waves(calls := calls_in(function))
         for call in calls:
+            if call.operation.block != function.entry_block:  # A loop reads its inputs again; branches share results.
+                continue
             result, wave = call.outputs[0], get_attribute(call.operation, "wave")
             for input in [call.operation.operands[number] for number in candidates[call.callee]]:
                 if wave is None or not all(isinstance(value, ir.OpResult) for value in (input, result)):

@@ -8,6 +8,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from aicomp.dialects import scalar
+from aicomp.dialects.control import CONTROL
 from aicomp.dialects.function import Port, input_ports, operations, output_ports, size_arguments, size_hints
 from aicomp.dialects.linalg import Generic, read_nests
 from aicomp.dialects.nest import Nest
@@ -37,6 +38,8 @@ class Dataflow:
         self.results = {value for value, _ in outputs}
         # The layouts that are not ours to choose.
         opaque = [value for op in others if op.name.startswith("graph.") for value in (*op.operands, *op.results)]
+        crossing = [op for op in others if op.name in (*CONTROL, "func.call")]
+        opaque += [value for op in crossing for value in (*captured_values(op), *op.results) if _is_tensor(value)]
         self.fixed: dict[ir.Value, Buffer] = {value: Port(type_of(value)).buffer for value in opaque}
         self.fixed |= {value: port.buffer for value, port in (*inputs, *outputs)}
 
@@ -73,6 +76,10 @@ def captured_values(op: ir.Operation) -> Sequence[ir.Value]:
                 used.update((value, None) for value in captured_values(inner) if value not in inside)
                 inside.update(inner.results)
     return list(used)
+
+
+def _is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
 
 
 @lru_cache(CACHE_SIZE)

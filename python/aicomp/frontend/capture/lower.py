@@ -7,7 +7,11 @@ import torch
 
 from aicomp import pipeline
 from aicomp.errors import UnsupportedError
+<<<<<<< Updated upstream
 from aicomp.frontend.capture import dynamo, precision, whole
+=======
+from aicomp.frontend.capture import control, dynamo, whole
+>>>>>>> Stashed changes
 from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.planner import fallback_for, import_part
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
@@ -50,5 +54,7 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
             traced = retrace(captured.graph)
         except (NotWholeError, UntraceableError) as error:
             raise UnsupportedError(f"cannot lower the call as one graph: {error}") from error
+        if not name.startswith("cpu"):
+            control.keep_on_host(traced.graph)
         weights = {traced.inputs[position] for position in captured.weights if position not in traced.written}
         return SEPARATOR.join(sections(traced, weights))

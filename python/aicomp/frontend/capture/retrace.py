@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from aicomp.frontend import host, private
-from aicomp.frontend.capture import fakes
-from aicomp.frontend.capture.recorder import BOOKKEEPING, Recorder, UntraceableError
+from aicomp.frontend import private
+from aicomp.frontend.capture import control, fakes
+from aicomp.frontend.capture.recorder import Recorder, UntraceableError
 
 _TORCH = str(Path(torch.__file__).parent)
 
@@ -73,11 +74,6 @@ def _trace(module: fx.GraphModule, examples: Sequence[Any], inputs_overlap: bool
     return Traced(graph, inputs, tuple(index for index, node in enumerate(inputs) if node in recorder.written_inputs))
 
 
-def _fresh(tree: Any) -> Any:
-    """New, contiguous tensors of the same sizes."""
-    return fakes.tree_map_only(Tensor, lambda tensor: tensor.new_empty(tensor.shape), tree)
-
-
 class _Interpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
         super().__init__(module, garbage_collect_values=False)
@@ -88,18 +84,10 @@ class _Interpreter(fx.Interpreter):
         self._recorder.origin = {"stack_trace": stack_of(n)}
         if fakes.depends_on_data(fake_value(n)):
             raise UntraceableError(f"{n.name} gives a size or a number that depends on data", n.stack_trace)
-        if n.target is torch.ops.higher_order.cond:
-            predicate, *branches, operands = self.fetch_args_kwargs_from_env(n)[0]
-            branches = [_trace(branch, _fresh(operands), inputs_overlap=True) for branch in branches]
-            return self._control(host.cond, (predicate, *branches, operands), n)
-        if n.target is torch.ops.higher_order.while_loop:
-            *parts, carried, others = self.fetch_args_kwargs_from_env(n)[0]
-            parts = [_trace(part, _fresh([*carried, *others]), inputs_overlap=True) for part in parts]
-            return self._control(host.while_loop, (*parts, carried, others), n)
+        if n.target in control.OPERATORS:
+            args = self.fetch_args_kwargs_from_env(n)[0]
+            if isinstance(args[0], torch.SymBool):  # A condition on sizes becomes a guard.
+                return _Interpreter(args[1 if args[0] else 2], self._recorder).run(*args[3])
+            return control.record(self._recorder, n, args, fake_value(n), partial(_trace, inputs_overlap=True))
         with self._recorder:
             return super().run_node(n)
-
-    def _control(self, function: Any, args: tuple[Any, ...], node: fx.Node) -> Any:
-        if any(part.written for part in args if isinstance(part, Traced)):
-            raise UntraceableError(f"a branch of {function.__name__} writes to its operands", node.stack_trace)
-        return self._recorder.add_host_call(function, args, {}, _fresh(fake_value(node)), BOOKKEEPING)
