@@ -7,11 +7,7 @@ import torch
 
 from aicomp import pipeline
 from aicomp.errors import UnsupportedError
-<<<<<<< Updated upstream
-from aicomp.frontend.capture import dynamo, precision, whole
-=======
-from aicomp.frontend.capture import control, dynamo, whole
->>>>>>> Stashed changes
+from aicomp.frontend.capture import control, dynamo, precision, whole
 from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.planner import fallback_for, import_part
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
