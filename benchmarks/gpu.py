@@ -25,6 +25,7 @@ import torch.nn.functional as F
 from workloads import WORKLOADS
 
 import aicomp
+from aicomp.tools import engines, racing
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", "--tb=short", "-n", "8"]
 TESTS = Path(__file__).parents[1] / "test" / "gpu"
@@ -89,7 +90,7 @@ def kernels() -> bool:
 
 def _measure(name: str, dtype: str, batch: int, peers: list[str]) -> dict[str, dict]:
     compiled, alone = turns
-    time_block, has_turn = compare.block_median_ms, False
+    time_block, has_turn = racing.block_median_ms, False
 
     def take_turn() -> None:
         nonlocal has_turn
@@ -101,10 +102,8 @@ def _measure(name: str, dtype: str, batch: int, peers: list[str]) -> dict[str, d
         take_turn()
         return time_block(*arguments)
 
-    compare.block_median_ms = time_in_turn
-    compare.ENGINES["aicomp"] = lambda model, inputs: compare.eager(
-        aicomp.compile(model, fallback=False, target="cuda"), inputs
-    )
+    racing.block_median_ms = time_in_turn
+    engines.ENGINES["aicomp"] = lambda model, inputs: engines.compiled(model, inputs, fallback=False, target="cuda")
     options = argparse.Namespace(device="cuda", dtype=dtype, batch=batch, engines=["aicomp", *peers], rounds=1)
     torch.set_num_threads(1)
     try:

@@ -92,6 +92,11 @@ def compile_file(path: str | os.PathLike[str], options: Options) -> CompiledGrap
     return CompiledGraph(path, options)
 
 
+def in_pytorch(path: str | os.PathLike[str]) -> GraphModule:
+    """The graph with nothing compiled: PyTorch runs each of its operators."""
+    return GraphModule(read(path))
+
+
 def _converted(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, kinds):
         return convert(value)

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,13 +56,25 @@ class Graph:
 
 
 def read(path: str | os.PathLike[str]) -> Graph:
+    with _opened(path) as model:
+        opset = next((item.version for item in model.opset_import if item.domain in ("", "ai.onnx")), OLDEST_OPSET)
+        require(opset >= OLDEST_OPSET, f"{path} has opset {opset}: convert it to {OLDEST_OPSET} or later")
+        return _Reader(opset, os.path.dirname(os.path.abspath(path))).graph(_expanded(model).graph)
+
+
+def read_inputs(path: str | os.PathLike[str]) -> list[Input]:
+    with _opened(path) as model:
+        given = {tensor.name for tensor in model.graph.initializer}
+        return [_input(value) for value in model.graph.input if value.name not in given]
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
     try:
         # The weights stay outside the message for now, which cannot hold more than 2 GB.
         model = onnx.load(path, format="protobuf", load_external_data=False)
         onnx.checker.check_model(os.fspath(path))
-        opset = next((item.version for item in model.opset_import if item.domain in ("", "ai.onnx")), OLDEST_OPSET)
-        require(opset >= OLDEST_OPSET, f"{path} has opset {opset}: convert it to {OLDEST_OPSET} or later")
-        return _Reader(opset, os.path.dirname(os.path.abspath(path))).graph(_expanded(model).graph)
+        yield model
     except (DecodeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise CompileError(f"{path} is not a valid ONNX model: {error}") from None
 

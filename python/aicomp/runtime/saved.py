@@ -52,6 +52,11 @@ class SavedModel:
         self._lock = threading.Lock()
         self._choose: Callable[[Any], _Choice] = lru_cache(_REMEMBERED_SHAPES)(partial(_choose, self._entries))
 
+    @property
+    def signatures(self) -> list[dict[str, Any]]:
+        """For each kind of call: each argument's `dtype` and `shape`, or its `value`."""
+        return [entry["arguments"] for entry in self._entries]
+
     def __repr__(self) -> str:
         return f"<saved model of {' or '.join(entry['signature'] for entry in self._entries)}>"
 

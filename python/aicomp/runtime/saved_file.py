@@ -29,6 +29,14 @@ def checksum(manifest: str, blobs: Iterable[Any]) -> str:
     return f"{total:08x}"
 
 
+def is_saved_model(path: str) -> bool:
+    """By its name or, failing that, by how a safetensors file starts."""
+    if path.endswith(".aicomp") or not os.path.isfile(path):
+        return path.endswith(".aicomp")
+    with open(path, "rb") as file:
+        return file.read(24).endswith(b'{"__metadata__":')
+
+
 class SavedFile:
     """The whole file in memory, so that nothing that happens to it later can harm a running model."""
 

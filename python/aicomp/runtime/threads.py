@@ -10,7 +10,7 @@ from aicomp.runtime import cpu
 
 # A team meets at barriers, so its size must be known before any member starts, and the system may refuse a thread.
 # The members therefore wait for `size`, which is written once all that could be started have been.
-_PLAIN_THREADS = """
+PLAIN_THREADS = """
 %Team = type {ptr, ptr, i64, i64}  ; The function, its argument, the size, and the last number that was taken.
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
@@ -80,7 +80,7 @@ done:
 
 @cache
 def _plain_threads() -> Any:
-    return cpu.link(llvm.JITLibraryBuilder().add_ir(_PLAIN_THREADS), "parallel")
+    return cpu.link(llvm.JITLibraryBuilder().add_ir(PLAIN_THREADS), "parallel")
 
 
 def parallel_for_this_process() -> int | None:

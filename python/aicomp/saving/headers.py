@@ -1,0 +1,126 @@
+"""The C header of a model's object file. It chooses among the kinds of call, as `runtime/saved.py` does."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from aicomp.runtime.formulas import Formula
+from aicomp.runtime.program import Status
+from aicomp.saving.signatures import refusal
+from aicomp.saving.tracing import Entry
+from aicomp.target import CpuTarget
+
+_TYPES = {"bool": "bool", "float16": "uint16_t", "float32": "float", "float64": "double"}
+_OPERATORS = {
+    **{"Add": "+", "Mul": "*", "And": "&&", "Or": "||", "Equality": "==", "Unequality": "!="},
+    **{"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "StrictGreaterThan": ">"},
+}
+_FUNCTIONS = {
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], "aicomp_floor_divide({}, {})"),
+    **dict.fromkeys(["Mod", "PythonMod"], "aicomp_modulo({}, {})"),
+    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], "((double){} / {})"),
+    **dict.fromkeys(["Pow", "PowByNatural"], "(int64_t)pow({}, {})"),
+    **{"Max": "({0} > {1} ? {0} : {1})", "Min": "({0} < {1} ? {0} : {1})", "Abs": "({0} < 0 ? -{0} : {0})"},
+    **{"RoundToInt": "(int64_t)rint({})", "FloorToInt": "(int64_t)floor({})", "CeilToInt": "(int64_t)ceil({})"},
+    **{"Not": "!{}", "ToFloat": "(double){}", "TruncToInt": "(int64_t){}"},
+    **{"FloatPow": "pow({}, {})", "OpaqueUnaryFn_sqrt": "sqrt({})"},
+}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """One program in the object file."""
+
+    number: int
+    prepared_bytes: int
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def header_for(
+    prefix: str,
+    entries: Sequence[Entry],
+    programs: Sequence[Sequence[Compiled]],
+    offsets: Mapping[str, int],
+    target: CpuTarget,
+) -> str:
+    signatures = [entry.signature for entry in entries]
+    if len({repr(_outline(signature)) for signature in signatures}) > 1:
+        calls = " and ".join(signature["signature"] for signature in signatures)
+        raise refusal(f"one C function cannot take calls that differ in more than their sizes: {calls}")
+    tensors = [name for name, argument in signatures[0]["arguments"].items() if "shape" in argument]
+    inputs = dict(zip(tensors, _distinct(f"in_{identifier(name)}" for name in tensors), strict=True))
+
+    # An axis is a parameter unless it is always one number. Axes that are always equal share one.
+    sizes: dict[str, str] = {}
+    shapes: dict[str, list[str]] = {name: [] for name in tensors}
+    for name in tensors:
+        for axis, column in enumerate(zip(*(s["arguments"][name]["shape"] for s in signatures), strict=True)):
+            is_fixed = isinstance(column[0], int) and all(size == column[0] for size in column)
+            parameter = f"{inputs[name].removeprefix('in_')}_size{axis}"
+            shapes[name].append(str(column[0]) if is_fixed else sizes.setdefault(repr(column), parameter))
+
+    cases = [
+        _case(signature, shapes, inputs, offsets) | {"programs": listed}
+        for signature, listed in zip(signatures, programs, strict=True)
+    ]
+    arguments = signatures[0]["arguments"]
+    template = Path(__file__).with_name("header.h.jinja").read_text(encoding="utf-8")
+    return jinja2.Template(template, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).render(
+        prefix=prefix,
+        target=target,
+        statuses=list(Status),
+        sizes=list(sizes.values()),
+        inputs=[(_type(arguments[name]), inputs[name], shapes[name]) for name in tensors],
+        outputs=[_type(output) for output in signatures[0]["outputs"]],
+        cases=cases,
+    )
+
+
+def _case(
+    signature: Mapping[str, Any], shapes: Mapping[str, list[str]], inputs: Mapping[str, str], offsets: Mapping[str, int]
+) -> dict[str, Any]:
+    """One kind of call, in terms of the C function's parameters."""
+    axes = [pair for name in shapes for pair in zip(signature["arguments"][name]["shape"], shapes[name], strict=True)]
+    symbols = {formula: parameter for formula, parameter in axes if isinstance(formula, str)}
+    tests = [_expression(condition, symbols) for condition in signature["conditions"]]
+    tests += [f"{size} == {wanted}" for formula, size in axes if (wanted := _expression(formula, symbols)) != size]
+    return {
+        "test": " && ".join(dict.fromkeys(tests)) or "true",
+        "sizes": [_expression(size, symbols) for size in signature["sizes"]],
+        "inputs": [inputs[name] for name in signature["inputs"]],
+        "weights": [offsets[name] for name in signature["weights"]],
+        "shapes": [[_expression(size, symbols) for size in output["shape"]] for output in signature["outputs"]],
+    }
+
+
+def _outline(signature: Mapping[str, Any]) -> list[Any]:
+    ports = [*signature["arguments"].items(), *enumerate(signature["outputs"])]
+    return [(name, port["dtype"], len(port["shape"])) if "shape" in port else (name, port) for name, port in ports]
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    listed = list(names)
+    return listed if len(set(listed)) == len(listed) else [f"{name}_{number}" for number, name in enumerate(listed)]
+
+
+def _type(port: Mapping[str, Any]) -> str:
+    return _TYPES.get(port["dtype"], f"{port['dtype']}_t")
+
+
+def _expression(formula: Formula, symbols: Mapping[str, str]) -> str:
+    if not isinstance(formula, list):
+        return symbols[formula] if isinstance(formula, str) else f"({formula})" if formula < 0 else str(formula)
+    function, *operands = formula[0], *[_expression(operand, symbols) for operand in formula[1:]]
+    if function in _OPERATORS:
+        return f"({f' {_OPERATORS[function]} '.join(operands)})"
+    while len(operands) > 2:  # Max and Min take any number.
+        operands[:2] = [_FUNCTIONS[function].format(*operands[:2])]
+    return _FUNCTIONS[function].format(*operands)

@@ -1,0 +1,14 @@
+"""The programs that one graph is saved as."""
+
+from typing import Any, NamedTuple
+
+
+class Version(NamedTuple):
+    disable: tuple[str, ...]
+    schedule: dict[str, Any] | None
+
+
+def versions_of(graph: str, disable: tuple[str, ...], schedule: dict[str, Any]) -> list[Version]:
+    """The fastest comes first. The next runs if that one meets an infinity, which Winograd's algorithm makes NaN."""
+    exact = [Version((*disable, "winograd"), None)] if "graph.conv" in graph and "winograd" not in disable else []
+    return [Version(disable, schedule or None), *exact]
