@@ -65,5 +65,4 @@ _RUNTIME: dict[str, Any] = {
     "address": private.read_address,
     "autocast_disabled": private.autocast_disabled,
     "conform": host.conform,
-    "require_apart": host.require_apart,
 }
