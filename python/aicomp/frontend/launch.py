@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aicomp.frontend import codegen, private
-from aicomp.frontend.devices import device_for
+from aicomp.frontend.devices import Device
 from aicomp.frontend.weights import Watch
 from aicomp.runtime.program import Program, Status
 from aicomp.target import Target
@@ -40,8 +40,8 @@ class _Prepared:
 class Launcher:
     """A part, loaded. The same code may serve several sets of weights, each with its own prepared memory."""
 
-    def __init__(self, part: CompiledPart) -> None:
-        self._part, self._device = part, device_for(part.device)
+    def __init__(self, part: CompiledPart, device: Device) -> None:
+        self._part, self._device = part, device
         self._lock = threading.Lock()
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
         self._latest: tuple[int, ...] = ()
@@ -97,7 +97,7 @@ class Launcher:
         """The same graph without the algorithms that turn an infinity into NaN."""
         part, disable = self._part, (*self._part.disable, "winograd")
         program = codegen.generate(part.graph, part.target, disable)
-        return Launcher(replace(part, program=program, disable=disable, schedule={}))
+        return Launcher(replace(part, program=program, disable=disable, schedule={}), self._device)
 
 
 def _storages_of(weights: Sequence[Tensor]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aicomp.frontend import host, private
-from aicomp.frontend.devices import device_for
+from aicomp.frontend.devices import Device, device_for
 from aicomp.frontend.launch import CompiledPart, Launcher
 from aicomp.frontend.report import Fallback, Report
 
@@ -36,11 +36,11 @@ class Plan:
     fallbacks: tuple[Fallback, ...]
     is_portable: bool  # It depends on nothing outside PyTorch that the guards do not see.
 
-    def link(self) -> Code:
+    def link(self, devices: Callable[[torch.device], Device] = device_for) -> Code:
         scope = _RUNTIME | {f"c{number}": value for number, value in enumerate(self.constants)}
-        launchers = tuple(map(Launcher, self.parts))
+        launchers = tuple(Launcher(part, devices(part.device)) for part in self.parts)
         for number, (part, launcher) in enumerate(zip(self.parts, launchers, strict=True)):
-            device = device_for(part.device)
+            device = devices(part.device)
             scope[f"part{number}"] = launcher
             scope[f"context{number}"], scope[f"allocate{number}"] = device.context, device.allocate
             scope[f"allocate_large{number}"] = device.allocate_large

@@ -117,10 +117,15 @@ def _record(kernels: Sequence[Kernel], workspace: Block) -> None:
 
 
 class Executable:
-    """A loaded program and its prepared memory. Any number of threads may call it at once; each holds no GIL."""
+    """A loaded program and its prepared memory. Any number of threads may call it at once; each holds no GIL.
 
-    def __init__(self, program: Program, parallel: int | None = None) -> None:
-        self._parallel = parallel or _openmp()["parallel"]
+    It keeps its workspaces, unless `borrow(size)` gives one, with an `address` and a `size`, for the length of a call.
+    """
+
+    def __init__(
+        self, program: Program, parallel: int | None = None, borrow: Callable[[int], Any] | None = None
+    ) -> None:
+        self._parallel, self._borrow = parallel or _openmp()["parallel"], borrow
         names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
         self._library = link(llvm.JITLibraryBuilder().add_object_img(program.code), *names)
         self._prepared, self._kernels = Block(program.prepared_bytes), program.kernels
@@ -138,19 +143,20 @@ class Executable:
         function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library[name])
         pack = struct.Struct(f"{len(Word) + words}q").pack
         parallel, owned = self._parallel, (self._library, self._prepared)
-        prepared, kernels, idle = self._prepared.address, self._kernels, [Block(0)]
+        prepared, kernels, idle = self._prepared.address, self._kernels, [empty := Block(0)]
+        borrow = self._borrow
 
         def call(*values: int) -> int:
             try:
                 workspace = idle.pop()
             except IndexError:
-                workspace = Block(0)
+                workspace = empty
             while (status := function(pack(parallel, prepared, workspace.address, workspace.size, *values))) < 0:
-                workspace = Block(-status)
+                workspace = (borrow or Block)(-status)
             if keeps_workspace:
                 if _recordings:
                     _record(kernels, workspace)
-                idle.append(workspace)
+                idle.append(empty if borrow else workspace)
             return status  # type: ignore[no-any-return]
 
         call.owned = owned  # type: ignore[attr-defined]
