@@ -207,7 +207,7 @@ def quantize(input: Tensor, factor: Tensor, zero: Tensor, least: int, greatest: 
 @_op
 def dequantize(values: Tensor, scale: Tensor, zero: Tensor, dtype: DType) -> Tensor:
     fits = broadcast_shapes(values.shape, scale.shape, zero.shape) == values.shape
-    _require(fits and dtype.widened == DType.float32, f"cannot make {dtype!r} of {values} with {scale} and {zero}")
+    _require(fits and dtype.bits > 8, f"cannot make {dtype!r} of {values} with {scale} and {zero}")
     return Tensor(values.shape, dtype)
 
 

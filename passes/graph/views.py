@@ -55,6 +55,13 @@ def read(value: ir.Value) -> Reading:
     return _follow(value, described.index, described.shape)
 
 
+def known_number(value: ir.Value) -> float | None:
+    """The value of every element, if the IR gives it."""
+    while view := producer(value, *VIEWS):
+        value = view.input
+    return constant["value"] if (constant := producer(value, "full")) else None
+
+
 def with_source(value: ir.Value, source: ir.Value) -> ir.Value:
     """The same views, of another tensor of the same shape."""
     return view.rebuild(with_source(view.input, source)) if (view := producer(value, *VIEWS)) else source

@@ -16,12 +16,12 @@ from aicomp.dialects import graph
 from aicomp.dialects.array import Array, full, number, replace
 from aicomp.dialects.function import functions, operations
 from aicomp.dialects.graph import Op, producer
-from aicomp.dialects.types import type_of
+from aicomp.dialects.types import get_attribute, type_of
 from aicomp.dtypes import DType
 from aicomp.passes.graph.graph_cse import graph_cse
 from aicomp.passes.graph.graph_dce import graph_dce
 from aicomp.passes.graph.rewrite import has_one_use, pattern, rewrite
-from aicomp.passes.graph.views import read, with_source
+from aicomp.passes.graph.views import known_number, read, with_source
 from aicomp.passes.quantize.layers import Origins, is_deep, steady_values
 from aicomp.passes.registry import define_pass, target_of
 from aicomp.target import CpuTarget
@@ -36,6 +36,12 @@ class Steps(NamedTuple):
     scale: Array
     zero: Array
 
+    @property
+    def are_bytes(self) -> bool:
+        """Whether the values are, and their zero point could be one of them."""
+        least, greatest = self.values.dtype.limits
+        return self.values.dtype.bits == 8 and least <= (_known(self.zero) or 0) <= greatest
+
     def stored_as(self, dtype: DType) -> "Steps":
         """uint8 for int8, or the reverse."""
         if self.values.dtype == dtype:
@@ -45,7 +51,7 @@ class Steps(NamedTuple):
 
 
 def _known(values: Array) -> float | None:
-    return constant["value"] if (constant := producer(read(values.value).source, "full")) else None
+    return known_number(values.value)
 
 
 def _moved(zero: Array, distance: int) -> Array:
@@ -116,16 +122,18 @@ def _in_integers(op: Op, first: Steps, second: Steps) -> Array:
     if _known(second.zero) != 0:
         sums = _input_sums(op, first.values.to(DType.int32)) - zero * second.values.count(axes)
         total -= _by_result(op, second.zero).to(DType.int32) * sums
+    if _known(first.scale) == _known(second.scale) == 1:
+        return total.to(op.type.dtype)
     scale = _by_result(op, second.scale)
     if first.scale.size == 1:
         return total.to(DType.float32) * (first.scale * scale)
     return total.to(DType.float32) * first.scale * scale
 
 
-def _scaled_afterwards(op: Op, side: int, weight: Steps) -> Array | None:
-    """sum(x * (b - z)) = sum(x * b) - z * sum(x)"""
+def _scaled_afterwards(op: Op, side: int, weight: Steps, is_asked: bool) -> Array | None:
+    """sum(x * (b - z)) = sum(x * b) - z * sum(x), which makes an infinity NaN, and so has to be asked for."""
     input, has_zero = Array(op.operands[1 - side]), _known(weight.zero) != 0
-    if op.name == "conv" and (has_zero or not side):
+    if (has_zero and not is_asked) or (op.name == "conv" and (has_zero or not side)):
         return None
     values = weight.values
     if values.dtype.bits == 8:
@@ -138,18 +146,21 @@ def _scaled_afterwards(op: Op, side: int, weight: Steps) -> Array | None:
     return total * _by_result(op, weight.scale)
 
 
-def _factor_out(op: Op, steady: Origins, has_integer_kernels: bool, kept: set[ir.Value]) -> ir.Value | None:
+def _factor_out(op: Op, module: ir.Operation, steady: Origins, kept: set[ir.Value]) -> ir.Value | None:
     sources = [read(operand).source for operand in op.operands]
     if not any(producer(source, "dequantize") for source in sources) or not is_deep(op) or op.result in steady:
         return None
     first, second = _steps(op, 0), _steps(op, 1)
-    if first and second and first.values.dtype.bits == second.values.dtype.bits == 8 and has_integer_kernels:
+    if first and second and first.are_bytes and second.are_bytes and isinstance(target_of(module), CpuTarget):
         terms = second.values.count(_summed_axes(op, 1))
         if terms.is_constant and terms.constant <= MOST_TERMS:
             return _in_integers(op, first, second).value
     for side, steps in ((1, second), (0, first)):
-        if sources[side] in steady and producer(sources[side], "dequantize"):
-            if steps and (result := _scaled_afterwards(op, side, steps)) is not None:
+        if sources[side] in steady and producer(sources[side], "dequantize") and op.type.dtype == DType.float32:
+            if (
+                steps
+                and (result := _scaled_afterwards(op, side, steps, bool(get_attribute(module, "weights")))) is not None
+            ):
                 return result.value
             kept.add(sources[side])
             break
@@ -202,9 +213,7 @@ def factor_out_scales(module: ir.Operation) -> None:
     graph_cse(module)
     rewrite(module, [quantize_before_pooling])
     kept: set[ir.Value] = set()
-    rule = partial(
-        _factor_out, steady=steady(), has_integer_kernels=isinstance(target_of(module), CpuTarget), kept=kept
-    )
+    rule = partial(_factor_out, module=module, steady=steady(), kept=kept)
     rewrite(module, [pattern("matmul", "conv")(rule)], revisit=False)
     rewrite(module, [pattern("dequantize")(partial(_expand, kept=kept))], revisit=False)
     graph_dce(module)

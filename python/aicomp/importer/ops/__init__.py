@@ -10,6 +10,7 @@ from aicomp.importer.ops import (  # noqa: F401
     pointwise,
     pooling,
     products,
+    quantized,
     reductions,
     resize,
     sorting,
