@@ -176,6 +176,22 @@ irdl.dialect @graph {
     irdl.attributes {"strides" = %strides, "low" = %low, "dilations" = %dilations}
   }
 
+  // The gradient of a convolution's weight, from its input and its result's gradient, with the window as one axis:
+  // [filters, channels / groups, taps].
+  irdl.operation @conv_filters {
+    %input = irdl.base "!builtin.tensor"
+    %gradient = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %window = irdl.any
+    %strides = irdl.any
+    %low = irdl.any
+    %dilations = irdl.any
+    %groups = irdl.base "#builtin.integer"
+    irdl.operands(input: %input, gradient: %gradient)
+    irdl.results(result: %result)
+    irdl.attributes {"window" = %window, "strides" = %strides, "low" = %low, "dilations" = %dilations, "groups" = %groups}
+  }
+
   // Windows over the last axes. Positions outside the input take no part.
   irdl.operation @pool {
     %input = irdl.base "!builtin.tensor"

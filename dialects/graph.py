@@ -299,6 +299,25 @@ def conv(
 
 
 @_op
+def conv_filters(
+    input: Tensor,
+    gradient: Tensor,
+    window: Integers,
+    strides: Integers,
+    low: Integers,
+    dilations: Integers,
+    groups: int,
+) -> Tensor:
+    _require_one_dtype(input, gradient)
+    fits = input.rank == gradient.rank >= 3 and input.shape[0] == gradient.shape[0] and groups > 0
+    _require(
+        fits and not input.shape[1] % groups and not gradient.shape[1] % groups, f"cannot pair {input} with {gradient}"
+    )
+    _require_windows(input.rank - 2, window, strides, dilations, low=low)
+    return tensor((gradient.shape[1], input.shape[1] // groups, product(window)), input.dtype.widened)
+
+
+@_op
 def pool(
     input: Tensor,
     combiner: str,
@@ -356,7 +375,11 @@ def gather(input: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 @_op
-def scatter(input: Tensor, indices: Tensor, updates: Tensor, combiner: str, axis: int) -> Tensor:
+def scatter(
+    input: Tensor, indices: Tensor, updates: Tensor, combiner: str, axis: int, shape: Iterable[Size] | None = None
+) -> Tensor:
+    if shape is not None and input.size == 1:  # On the CPU, one number may stand for a tensor that is full of it.
+        input = tensor(shape, input.dtype)
     _require_indices(input, Tensor(updates.shape, indices.dtype), axis)
     fits = updates == Tensor(broadcast_shapes(indices.shape, updates.shape), input.dtype)
     _require(fits, f"cannot scatter {updates} by {indices} into {input}")
