@@ -7,8 +7,9 @@ pieces of an index that a reshape took apart add up to the whole again by plain 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 Monomial = tuple["Atom", ...]
@@ -345,6 +346,18 @@ def _lies_below(value: Expr, limit: Size) -> bool:
     return value.is_nonnegative() and (limit - 1 - value).is_nonnegative()
 
 
+def _common_factors(dividend: Expr, divisor: Expr) -> list[Expr]:
+    """What each term of the dividend shares with all those of the divisor, the largest first."""
+    content, atoms = math.gcd(*divisor.terms.values()), reduce(Counter.__and__, map(Counter, divisor.terms))
+    common = {
+        (tuple(sorted((Counter(monomial) & atoms).elements())), math.gcd(factor, content))
+        for monomial, factor in dividend.terms.items()
+        if monomial
+    }
+    ranked = sorted(common - {((), 1)}, key=lambda term: (len(term[0]), term[1], term[0]), reverse=True)
+    return [Expr({monomial: factor}) for monomial, factor in ranked]
+
+
 @lru_cache(CACHE_SIZE)
 def _divide(dividend: Expr, divisor: Expr) -> Expr:
     if not divisor:
@@ -354,13 +367,10 @@ def _divide(dividend: Expr, divisor: Expr) -> Expr:
         return whole
     if _lies_below(rest + divisor, divisor):
         return whole - 1
-    if divisor.is_constant:
-        # (g * a + b) // (g * d) is a // d when 0 <= b < g.
-        common = {math.gcd(factor, divisor.constant) for monomial, factor in rest.terms.items() if monomial}
-        for step in sorted(common - {1}, reverse=True):
-            coarse, fine = _split(rest, expr(step))
-            if _lies_below(fine, step):
-                return whole + coarse // (divisor.constant // step)
+    for step in _common_factors(rest, divisor):  # (g * a + b) // (g * d) is a // d when 0 <= b < g.
+        coarse, fine = _split(rest, step)
+        if _lies_below(fine, step):
+            return whole + coarse // _split(divisor, step)[0]
     (monomial, factor), *others = rest.terms.items()
     if not others and factor == 1 and len(monomial) == 1 and isinstance(inner := monomial[0], Quotient):
         return whole + inner.dividend // (inner.divisor * divisor)
