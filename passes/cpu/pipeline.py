@@ -11,7 +11,9 @@ from aicomp.passes.cpu import machine_code
 from aicomp.passes.cpu.assign_layouts import assign_layouts
 from aicomp.passes.cpu.build_entry import build_entry
 from aicomp.passes.cpu.choose_lanes import choose_lanes
+from aicomp.passes.cpu.find_updates import find_updates
 from aicomp.passes.cpu.fuse_kernels import fuse_kernels
+from aicomp.passes.cpu.order_updates import order_updates
 from aicomp.passes.cpu.pack_factors import pack_factors
 from aicomp.passes.cpu.place_barriers import place_barriers
 from aicomp.passes.cpu.read_words_in_place import read_words_in_place
@@ -37,6 +39,7 @@ from aicomp.runtime.program import Program
 STAGES: dict[str, list[Pass]] = {
     "graph": CLEAN_UP,
     "fused": [
+        find_updates,
         decompose_attention,
         *BEFORE_FUSION,
         winograd,
@@ -51,7 +54,7 @@ STAGES: dict[str, list[Pass]] = {
         merge_siblings,
         inline_branches,
     ],
-    "linalg": [outline_kernels, split_prepare, place_barriers, update_in_place, plan_memory],
+    "linalg": [outline_kernels, split_prepare, order_updates, place_barriers, update_in_place, plan_memory],
     "affine": [tile_and_vectorize],
     "llvm": [
         build_entry,
@@ -73,6 +76,7 @@ def describe(module: ir.Operation) -> Callable[[ir.Operation], Program]:
         Program,
         target=cpu_target_of(module).name,
         is_parallel=get_attribute(main.operation, "parallel"),
+        in_place=get_attribute(module, "in_place", ()),
         **program_fields(module, summaries),
     )
 
