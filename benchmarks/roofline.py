@@ -5,10 +5,12 @@ import statistics
 from collections import defaultdict
 
 import torch
-from measure import WORKLOADS, build, median_seconds, memory_bandwidth, peak_flops
+from measure import WORKLOADS, build, median_seconds
 
 import aicomp
+from aicomp.explaining.ceilings import memory_bandwidth, peak_flops
 from aicomp.runtime.cpu import record_kernels
+from aicomp.target import parse_target
 
 CALLS = 11
 
@@ -52,7 +54,7 @@ def main():
     parser.add_argument("--kernels", type=int, default=8, help="how many of the costliest to list")
     parser.add_argument("--backend", action="store_true", help='also time torch.compile(backend="aicomp")')
     options = parser.parse_args()
-    flops, bandwidth = peak_flops(options.target), memory_bandwidth()
+    flops, bandwidth = peak_flops(parse_target(options.target, torch.get_num_threads())), memory_bandwidth()
     print(f"{flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s. Data that is in the caches can pass 100% of memory.")
     with torch.no_grad():
         for name in options.names or WORKLOADS:

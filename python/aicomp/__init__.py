@@ -6,11 +6,13 @@ Importing this package loads neither PyTorch nor MLIR; each name brings in what 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from aicomp.errors import CompileError, UnsupportedError
+from aicomp.errors import CompileError, MismatchError, UnsupportedError
 
 if TYPE_CHECKING:
     from aicomp.api import FallbackWarning, compile, lower
     from aicomp.explaining import explain
+    from aicomp.explaining.checking import check
+    from aicomp.explaining.profiler import profile_kernels
     from aicomp.runtime.saved import load
     from aicomp.runtime.saved_file import LoadError
     from aicomp.saving import save
@@ -19,16 +21,21 @@ __all__ = [
     "CompileError",
     "FallbackWarning",
     "LoadError",
+    "MismatchError",
     "UnsupportedError",
+    "check",
     "compile",
     "explain",
     "load",
     "lower",
+    "profile_kernels",
     "save",
 ]
 _HOMES = {
     **dict.fromkeys(["compile", "lower", "FallbackWarning"], "api"),
     "explain": "explaining",
+    "check": "explaining.checking",
+    "profile_kernels": "explaining.profiler",
     "save": "saving",
     "load": "runtime.saved",
     "LoadError": "runtime.saved_file",

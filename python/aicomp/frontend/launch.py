@@ -61,6 +61,11 @@ class Launcher:
         prepared = self._prepared.get(self._latest)
         return prepared.watch if prepared else None
 
+    def latest_ticks(self) -> list[int] | None:
+        """The time that each kernel took in the latest call. Only CPU code notes it."""
+        prepared = self._prepared.get(self._latest)
+        return prepared.executable.latest_ticks() if prepared and self._part.device.type == "cpu" else None
+
     def _refresh(self, weights: Sequence[Tensor]) -> _Prepared:
         program, table = self._part.program, self._prepared
         prepared = table.get(key := _storages_of(weights))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,16 +48,15 @@ class Plan:
             if not part.program.prepared_from:
                 scope[f"run{number}"] = launcher.entry(())
         exec(compile(self.source, "<aicomp plan>", "exec"), scope)
-        return Code(scope.pop("bind"), self.report, launchers)
+        return Code(scope.pop("bind"), partial(self.report, launchers), launchers)
 
-    def report(self) -> Report:
-        threads = torch.get_num_threads()
-        return Report(
-            [kernel for part in self.parts for kernel in part.program.kernels],
-            list(self.fallbacks),
-            sum(part.program.workspace_bytes(part.example_sizes, threads) for part in self.parts),
-            {key: choice for part in self.parts for key, choice in part.schedule.items()},
-        )
+    def report(self, launchers: Sequence[Launcher]) -> Report:
+        reports = [Report(fallbacks=list(self.fallbacks))]
+        for part, launcher in zip(self.parts, launchers, strict=True):
+            workspace = part.program.workspace_bytes(part.example_sizes, torch.get_num_threads())
+            report = Report(list(part.program.kernels), [], workspace, part.schedule, parts=[part])
+            reports.append(report.timed(launcher.latest_ticks()))
+        return Report.combined(reports)
 
 
 _RUNTIME: dict[str, Any] = {

@@ -1,19 +1,27 @@
 """What `aicomp.explain` tells."""
 
+import html
+import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from aicomp.errors import UnsupportedError
+from aicomp.files import replacing
 from aicomp.runtime.program import Kernel
+
+if TYPE_CHECKING:
+    from aicomp.frontend.launch import CompiledPart
 
 PYTHON = "Python code"  # The operation of a graph break.
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # In a name, they could steer a terminal.
+_MOST_COSTLIEST = 8
 _LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, __file__))
 
 
@@ -67,6 +75,33 @@ class Report:
     workspace_bytes: int = 0
     schedule: dict[str, Any] = field(default_factory=dict)
     history: list[Compilation] = field(default_factory=list)
+    seconds: list[float | None] = field(default_factory=list)  # For each kernel; None if it was not timed.
+    calls_timed: int = 1
+    parts: list["CompiledPart"] = field(default_factory=list, compare=False)  # The kernels are theirs, in order.
+    title: str = "A model"
+
+    def timed(self, ticks: Sequence[float | None] | None) -> "Report":
+        """Sets `seconds` from readings of the processor's clock."""
+        from aicomp.runtime.clock import seconds_per_tick
+
+        self.seconds = [spent and spent * seconds_per_tick() for spent in ticks or [None] * len(self.kernels)]
+        return self
+
+    def to_html(self) -> str:
+        """One page that needs no other file. It compiles the kernels again, for their IR, and measures the roofline."""
+        from aicomp.explaining.page import page_for
+
+        return page_for(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page of `to_html`."""
+        with replacing(Path(path)) as file:
+            file.write(self.to_html().encode())
+
+    def _repr_html_(self) -> str:
+        """A frame keeps the page's script and styles apart from the notebook's."""
+        style = "width: 100%; height: 760px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     @property
     def compilations(self) -> int:
@@ -81,15 +116,21 @@ class Report:
         breaks = {item.source: item for item in fallbacks if item.operation == PYTHON}
         fallbacks = [*(item for item in fallbacks if item.operation != PYTHON), *breaks.values()]
         schedule = {key: choice for report in reports for key, choice in report.schedule.items()}
-        return cls(kernels, fallbacks, sum(report.workspace_bytes for report in reports), schedule)
+        seconds = [spent for report in reports for spent in report.seconds]
+        parts = [part for report in reports for part in report.parts]
+        return cls(kernels, fallbacks, sum(report.workspace_bytes for report in reports), schedule, [], seconds, 1, parts)
 
     def __str__(self) -> str:
-        if not self.history and not self.fallbacks:
+        if not (self.history or self.fallbacks or self.kernels):
             return "Nothing is compiled yet: call the model first."
         counts = f"{_count(len(self.kernels), 'kernel')}, {_count(len(self.fallbacks), 'fallback')}"
         lines = [f"{counts}, {self.workspace_bytes:,} bytes of workspace"]
+        if total := sum(filter(None, self.seconds)):
+            method = f"as medians of {self.calls_timed} calls" if self.calls_timed > 1 else "in the latest call"
+            lines.append(f"{_duration(total)} in kernels, {method}")
         sections = {
             "Kernels": [_describe(kernel) for kernel in self.kernels],
+            "Costliest": self._costliest(total) if total and len(self.kernels) > 1 else [],
             "In PyTorch": [str(fallback) for fallback in self.fallbacks],
             "Schedule": [f"{key}: {choice}" for key, choice in self.schedule.items()],
             "Compilations": [str(compilation) for compilation in self.history],
@@ -97,9 +138,22 @@ class Report:
         for title, items in sections.items():
             if items:
                 lines += ["", title, *(f"{number:4}  {item}" for number, item in enumerate(items, 1))]
-        return "\n".join(lines)
+        return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], "\n".join(lines))
 
     __repr__ = __str__
+
+    def _costliest(self, total: float) -> list[str]:
+        times: dict[tuple[str, str], list[float]] = {}
+        for kernel, seconds in zip(self.kernels, self.seconds, strict=True):
+            times.setdefault((kernel.name, ", ".join(kernel.operations)), []).append(seconds or 0)
+        return [
+            f"{sum(each) / total:4.0%} {len(each):4} x {_duration(sum(each) / len(each)):>8}  {name}: {operations}"
+            for (name, operations), each in sorted(times.items(), key=lambda item: -sum(item[1]))[:_MOST_COSTLIEST]
+        ]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} us" if seconds < 0.9995e-3 else f"{seconds * 1e3:.4g} ms"
 
 
 def _count(number: int, noun: str) -> str:

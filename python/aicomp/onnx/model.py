@@ -55,25 +55,30 @@ class CompiledGraph(CompiledFunction):
         graph = read(path)
         super().__init__(GraphModule(graph), options)
         self._path, self._inputs, self._deciding = os.path.abspath(path), graph.inputs, deciding_inputs(graph)
+        self.__name__ = os.path.basename(path)
         self.input_names, self.output_names = [value.name for value in graph.inputs], graph.outputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs, extra = self.model_arguments(args, kwargs)
+        with torch.no_grad():
+            results = super().__call__(*inputs, **extra)
+        first = args[0] if args else kwargs[self.input_names[0]] if kwargs else None
+        wants_numpy = isinstance(first[0] if isinstance(first, list) and first else first, _ARRAYS)
+        return _converted(results, Tensor, _to_numpy) if wants_numpy else results
+
+    def model_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, str]]:
+        """What the `GraphModule` is called with."""
         if len(args) + len(kwargs) != len(self._inputs) or (
             kwargs and set(self.input_names[len(args) :]) != set(kwargs)
         ):
             given = f"{len(args)} by position" + "".join(f", {name!r}" for name in kwargs)
             raise TypeError(f"the model takes the inputs {self.input_names}, and was given {given}")
         inputs = [*args, *[kwargs[name] for name in self.input_names[len(args) :]]]
-        first = inputs[0] if inputs else None
-        wants_numpy = isinstance(first[0] if isinstance(first, list) and first else first, _ARRAYS)
         inputs = [_converted(value, _ARRAYS, from_numpy) for value in inputs]
         for wanted, value in zip(self._inputs, inputs, strict=True):
             _check(wanted, value)
         small = [i for i in self._deciding if isinstance(inputs[i], Tensor) and inputs[i].numel() <= _MOST_DECIDING]
-        extra = {"deciding": json.dumps([(i, inputs[i].tolist()) for i in small])} if small else {}
-        with torch.no_grad():
-            results = super().__call__(*inputs, **extra)
-        return _converted(results, Tensor, _to_numpy) if wants_numpy else results
+        return tuple(inputs), {"deciding": json.dumps([(i, inputs[i].tolist()) for i in small])} if small else {}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return compile_file, (self._path, self._aicomp.options)

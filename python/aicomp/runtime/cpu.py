@@ -52,7 +52,8 @@ define void @parallel(ptr %function, ptr %argument, i64 %threads) {
   ret void
 }
 """
-_recordings: list[list[tuple[Kernel, int]]] = []
+Watcher = Callable[[Sequence[Kernel], Sequence[int]], None]
+_watchers: list[Watcher] = []
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _names, _linking = itertools.count(), threading.RLock()
@@ -99,21 +100,27 @@ def _openmp() -> Any:
 
 
 @contextlib.contextmanager
-def record_kernels() -> Iterator[list[tuple[Kernel, int]]]:
-    """Collects each kernel that runs meanwhile, with the ticks of the processor's clock until the next one started."""
-    recording: list[tuple[Kernel, int]] = []
-    _recordings.append(recording)
+def watching_kernels(watcher: Watcher) -> Iterator[None]:
+    """After each call meanwhile, gives the watcher its kernels and the ticks of the processor's clock in each."""
+    _watchers.append(watcher)
     try:
-        yield recording
+        yield
     finally:
-        _recordings[:] = [other for other in _recordings if other is not recording]
+        _watchers.remove(watcher)
 
 
-def _record(kernels: Sequence[Kernel], workspace: Block) -> None:
-    """A call leaves its clock readings at the start of its workspace."""
+@contextlib.contextmanager
+def record_kernels() -> Iterator[list[tuple[Kernel, int]]]:
+    """Collects each kernel that runs meanwhile, with its ticks."""
+    recording: list[tuple[Kernel, int]] = []
+    with watching_kernels(lambda kernels, ticks: recording.extend(zip(kernels, ticks, strict=True))):
+        yield recording
+
+
+def _ticks(kernels: Sequence[Kernel], workspace: Block) -> list[int]:
+    """A call leaves a reading for the start of each kernel, and one for its end, at the start of its workspace."""
     readings = (ctypes.c_int64 * (len(kernels) + 1)).from_address(workspace.address)
-    for recording in _recordings:
-        recording += zip(kernels, [end - start for start, end in itertools.pairwise(readings)], strict=True)
+    return [max(end - start, 0) for start, end in itertools.pairwise(readings)]
 
 
 class Executable:
@@ -127,8 +134,9 @@ class Executable:
     ) -> None:
         self._parallel, self._borrow = parallel or _openmp()["parallel"], borrow
         names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
-        self._library = link(llvm.JITLibraryBuilder().add_object_img(program.code), *names)
-        self._prepared, self._kernels = Block(program.prepared_bytes), program.kernels
+        builder = llvm.JITLibraryBuilder().add_object_img(program.code)
+        self._library = link(builder, *names)
+        self.program, self._prepared, self._idle = program, Block(program.prepared_bytes), [Block(0)]
         words = program.size_count + program.input_count
         #: run(threads, *sizes, *input addresses, *output addresses) -> status
         self.run = self._bind("main", words + program.output_count)
@@ -139,12 +147,16 @@ class Executable:
         if self._prepare:
             self._prepare(threads, *sizes_and_inputs)
 
+    def latest_ticks(self) -> list[int] | None:
+        """The time that each kernel took in the latest call, if its workspace is still here."""
+        return next((_ticks(self.program.kernels, workspace) for workspace in self._idle[-1:] if workspace.size), None)
+
     def _bind(self, name: str, words: int, keeps_workspace: bool = True) -> Callable[..., int]:
         function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library[name])
         pack = struct.Struct(f"{len(Word) + words}q").pack
         parallel, owned = self._parallel, (self._library, self._prepared)
-        prepared, kernels, idle = self._prepared.address, self._kernels, [empty := Block(0)]
-        borrow = self._borrow
+        prepared, kernels, idle = self._prepared.address, self.program.kernels, self._idle if keeps_workspace else []
+        borrow, empty = self._borrow, Block(0)
 
         def call(*values: int) -> int:
             try:
@@ -154,8 +166,8 @@ class Executable:
             while (status := function(pack(parallel, prepared, workspace.address, workspace.size, *values))) < 0:
                 workspace = (borrow or Block)(-status)
             if keeps_workspace:
-                if _recordings:
-                    _record(kernels, workspace)
+                for watcher in _watchers:
+                    watcher(kernels, _ticks(kernels, workspace))
                 idle.append(empty if borrow else workspace)
             return status  # type: ignore[no-any-return]
 

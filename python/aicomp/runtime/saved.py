@@ -48,7 +48,8 @@ class SavedModel:
         self.threads = threads
         self._file, self._entries, self._names = file, file.manifest["entries"], file.manifest["names"]
         self._weights = {name: blob.ctypes.data for name, blob in file.blobs.items()}
-        self._loaded: dict[str, Callable[..., int]] = {}
+        self._loaded: dict[str, Executable] = {}
+        self.latest: tuple[Executable, list[int]] | None = None  # The code that ran last, and its sizes.
         self._lock = threading.Lock()
         self._choose: Callable[[Any], _Choice] = lru_cache(_REMEMBERED_SHAPES)(partial(_choose, self._entries))
 
@@ -72,8 +73,9 @@ class SavedModel:
         addresses = [*inputs, *[output.ctypes.data for output in outputs]]
         # A later program does without the algorithms that turn an infinity into NaN.
         for program in entry["programs"]:
-            run = self._loaded.get(program["code"]) or self._load(program, sizes, inputs)
-            if (status := run(self.threads, *sizes, *addresses)) != Status.NOT_FINITE:
+            executable = self._loaded.get(program["code"]) or self._load(program, sizes, inputs)
+            self.latest = executable, sizes
+            if (status := executable.run(self.threads, *sizes, *addresses)) != Status.NOT_FINITE:
                 break
         if status == Status.INDEX_OUT_OF_RANGE:
             raise IndexError("an index is out of range")
@@ -81,13 +83,13 @@ class SavedModel:
             raise ZeroDivisionError("integer division by zero")
         return _assemble(entry["result"], outputs)
 
-    def _load(self, program: dict[str, Any], sizes: list[int], inputs: list[int]) -> Callable[..., int]:
+    def _load(self, program: dict[str, Any], sizes: list[int], inputs: list[int]) -> Executable:
         with self._lock:
             if (name := program["code"]) not in self._loaded:
                 code = self._file.blobs[name].tobytes()
                 executable = Executable(Program.from_json(program["facts"], code), parallel_for_this_process())
                 executable.prepare(self.threads, *sizes, *inputs)
-                self._loaded[name] = executable.run
+                self._loaded[name] = executable
             return self._loaded[name]
 
 
