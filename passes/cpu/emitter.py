@@ -283,7 +283,7 @@ class Emitter:
             if mask.guard is not TRUE:  # The first element is always there to be read in vain.
                 start = create("arith.select", self.index, self._any(mask.both, Mask()), start, self.position(0))
             value = create("memref.load", element, memory, start)
-        elif (pattern := lane_pattern(offset, self.lane, self.lanes)) and self._can_shuffle(pattern, mask):
+        elif (pattern := lane_pattern(offset, self.lane, self.lanes)) and self._can_shuffle(offset, pattern, mask):
             value = self._load_and_shuffle(memory, offset, pattern, mask)
         elif scattered is None and mask.both is TRUE:
             value = create("vector.load", self.vector(element), memory, start)
@@ -295,10 +295,11 @@ class Emitter:
             return value
         return self.value(self.bind(value, DType.int8).differs(0))
 
-    def _can_shuffle(self, pattern: tuple[int, ...], mask: Mask) -> bool:
+    def _can_shuffle(self, offset: Expr, pattern: tuple[int, ...], mask: Mask) -> bool:
         """An element that several lanes take has only one bit in the mask."""
         is_exact = len(set(pattern)) == self.lanes or self.lane not in mask.guard.variables
-        return is_exact and pattern != tuple(range(self.lanes))
+        is_gather = is_vector(self.position(offset.substitute({self.lane: ZERO})))  # Each lane has an index from data.
+        return is_exact and not is_gather and pattern != tuple(range(self.lanes))
 
     def _load_and_shuffle(self, memory: ir.Value, offset: Expr, pattern: tuple[int, ...], mask: Mask) -> ir.Value:
         """Lanes that lie close together, at `pattern` from the first."""
