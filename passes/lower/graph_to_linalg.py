@@ -17,7 +17,7 @@ from aicomp.passes.graph.graph_dce import graph_dce
 from aicomp.passes.graph.views import VIEWS, source_index
 from aicomp.passes.registry import define_pass, target_of
 from aicomp.runtime.program import Status
-from aicomp.symbolic import ZERO, Expr, Shape, Size, expr
+from aicomp.symbolic import ZERO, Expr, Shape, Size, expr, unflatten
 from aicomp.target import CpuTarget
 
 Rule = Callable[..., Scalar | Reduction]
