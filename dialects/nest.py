@@ -79,7 +79,8 @@ class Nest:
         return ()
 
     def operand_of(self, factor: Scalar) -> int:
-        return int(loads_in(factor)[-1].data.operand)
+        """The one that holds its elements, rather than their scales or positions."""
+        return int(max(reversed(loads_in(factor)), key=lambda load: len(load.variables)).data.operand)
 
     def axes_of(self, value: Scalar | Expr) -> frozenset[int]:
         """The loops that a part of the nest depends on."""

@@ -11,7 +11,8 @@ from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import TRUE, Scalar, holds
 from aicomp.passes.cpu import approximations
 from aicomp.passes.cpu.emitter import Emitter, Mask
-from aicomp.passes.cpu.prefetch import find_stream
+from aicomp.passes.cpu.prefetch import find_streams
+from aicomp.passes.cpu.scaled_sums import FEW_ROWS, ScaledSum, find_scaled_sum
 from aicomp.passes.cpu.segments import Block, NestSchedule, Range, Segment, cut, static_range
 from aicomp.symbolic import Expr, Variable, expr
 
@@ -47,7 +48,7 @@ class NestWriter:
         self.memory, self.offset, self.rank = memory, offset, nest.type.rank
         self.ranges = [*ranges, *map(static_range, nest.extents[self.rank :])]
         self.steps = [axis for axis in range(self.rank, len(nest.extents)) if nest.extents[axis] != 1]
-        self.stream = find_stream(self.nest, schedule, self.ranges)
+        self.streams = find_streams(self.nest, schedule, self.ranges)
         self.is_matrix_product = bool(nest.factors)
         tile = list(schedule.tile)
         self.rolled: int | None = None  # A loop that runs in short stretches, within which addresses are linear.
@@ -55,7 +56,7 @@ class NestWriter:
             extent, loop = nest.extents[last], nest.loops[last]
             if extent.is_constant and extent.constant <= MAX_WINDOW:
                 tile[last] = extent.constant
-            elif self.stream or any(i.data.index[0].stride(loop) is None for i in self.nest.term_loads):
+            elif self.streams or any(i.data.index[0].stride(loop) is None for i in self.nest.term_loads):
                 tile[last], self.rolled = emitter.lanes, last
         self.segments = [
             cut(emitter, span, tile[axis], axis == schedule.lanes, bool(nest.reduction) and axis < self.rank)
@@ -152,6 +153,45 @@ class NestWriter:
     def _reduce(self, tile: Tile, points: list[Point]) -> list[Scalar]:
         emitter, reduction, lanes = self.emitter, self.nest.reduction, self.schedule.lanes
         assert reduction
+        dtype, term = reduction.term.dtype, reduction.term
+        if scaled := find_scaled_sum(self.nest):
+            rows = {scalar.substitute(scaled.other, point.at): point for point in points}
+            if len(rows) <= FEW_ROWS and lanes < self.rank and lanes not in self.nest.axes_of(scaled.other):
+                return self._reduce_by_groups(scaled, tile, points, rows)
+            term = scaled.term
+        totals = self._accumulate(self.steps, tile, [(term, point) for point in points])
+        if lanes < self.rank:
+            return totals
+        kind = _KINDS.get(reduction.combiner, [reduction.combiner] * 3)[0 if dtype.is_float else 2 - dtype.is_signed]
+        kind = "or" if kind == "add" and dtype.bits == 1 else kind
+        merged = [self._combine(*totals[number :: len(points)]) for number in range(len(points))]
+        return [emitter.bind(emitter.across_lanes(emitter.value(total), kind), dtype) for total in merged]
+
+    def _reduce_by_groups(
+        self, scaled: ScaledSum, tile: Tile, points: list[Point], rows: dict[Scalar, Point]
+    ) -> list[Scalar]:
+        emitter, dtype = self.emitter, scaled.level.dtype
+        outer = [axis for axis in self.steps if axis <= scaled.last_outer_loop]
+        terms = [(scaled.unscaled_term, point) for point in points] + [(scaled.other, row) for row in rows.values()]
+
+        def group(inner: Tile, carried: list[ir.Value]) -> list[ir.Value]:
+            sums, (step,) = self._accumulate(self.steps[len(outer) :], inner, terms), self._points(inner, outer)
+            row_sums = dict(zip(rows, sums[len(points) :], strict=True))
+            for slot, (at, tail) in enumerate(points):
+                scale, offset = (scalar.substitute(part, at | step.at) for part in (scaled.scale, scaled.offset))
+                total = scalar.fma(
+                    row_sums[scalar.substitute(scaled.other, at)], offset, emitter.bind(carried[slot], dtype)
+                )
+                carried[slot] = emitter.value(scalar.fma(sums[slot], scale, total), Mask(tail=tail))
+            return carried
+
+        zero = emitter.widen(emitter.value(scalar.constant(0, dtype)))
+        return [emitter.bind(value, dtype) for value in self._loops(outer, tile, [zero] * len(points), group)]
+
+    def _accumulate(self, axes: Sequence[int], tile: Tile, terms: list[tuple[Scalar, Point]]) -> list[Scalar]:
+        """The total of each term over the innermost loops."""
+        emitter, reduction, lanes = self.emitter, self.nest.reduction, self.schedule.lanes
+        assert reduction
         dtype, across = reduction.term.dtype, lanes >= self.rank
         # Along a reduced loop, each vector of the tile has its own accumulators.
         copies = max(segment.tile for segment in self.segments[lanes]) // emitter.lanes if across else 1
@@ -160,37 +200,33 @@ class NestWriter:
 
         def accumulate(inner: Tile, carried: list[ir.Value]) -> list[ir.Value]:
             for number, step in enumerate(self._points(inner, self.steps)):
-                first = number % (inner[lanes].size // emitter.lanes) * len(points) if across else 0
-                for slot, point in enumerate(points, first):
+                first = number % (inner[lanes].size // emitter.lanes) * len(terms) if across else 0
+                for slot, (term, point) in enumerate(terms, first):
                     so_far, tail = emitter.bind(carried[slot], dtype), step.tail if across else point.tail
-                    combined = self._combine(so_far, scalar.substitute(reduction.term, point.at | step.at))
+                    combined = self._combine(so_far, scalar.substitute(term, point.at | step.at))
                     carried[slot] = emitter.value(scalar.select(step.tail, combined, so_far), Mask(tail=tail))
             return carried
 
         def stretch(inner: Tile, carried: list[ir.Value]) -> list[ir.Value]:
-            stream, axis = self.stream, self.rolled
-            each_step = stream is not None and axis is not None and stream.is_dense
-            if stream and not each_step:
-                stream.prefetch(emitter, inner, inner[self.steps[-1]].size)
+            axis = self.rolled
+            dense = [stream for stream in self.streams if axis is not None and stream.is_dense]
+            for stream in self.streams:
+                if stream not in dense:
+                    stream.prefetch(emitter, inner, inner[self.steps[-1]].size)
             if axis is None:
                 return accumulate(inner, carried)
 
             def step(number: Expr, values: list[ir.Value]) -> list[ir.Value]:
                 single = inner | {axis: Block(inner[axis].origin + number, 1, None)}
-                if stream and each_step:
+                for stream in dense:
                     stream.prefetch(emitter, single, 1)
                 return accumulate(single, values)
 
             return emitter.loop(expr(inner[axis].size), step, carried)
 
-        values = self._loops(self.steps, tile, [start] * (copies * len(points)), stretch)
-        totals = [emitter.bind(value, dtype) for value in values]
-        if not across:
-            return totals
-        kind = _KINDS.get(reduction.combiner, [reduction.combiner] * 3)[0 if dtype.is_float else 2 - dtype.is_signed]
-        kind = "or" if kind == "add" and dtype.bits == 1 else kind
-        merged = [self._combine(*totals[number :: len(points)]) for number in range(len(points))]
-        return [emitter.bind(emitter.across_lanes(emitter.value(total), kind), dtype) for total in merged]
+        return [
+            emitter.bind(value, dtype) for value in self._loops(axes, tile, [start] * (copies * len(terms)), stretch)
+        ]
 
     def _combine(self, total: Scalar, *terms: Scalar) -> Scalar:
         assert self.nest.reduction

@@ -17,6 +17,7 @@ from aicomp.passes.cpu.order_updates import order_updates
 from aicomp.passes.cpu.pack_factors import pack_factors
 from aicomp.passes.cpu.place_barriers import place_barriers
 from aicomp.passes.cpu.read_words_in_place import read_words_in_place
+from aicomp.passes.cpu.split_groups import split_groups
 from aicomp.passes.cpu.split_reductions import split_reductions
 from aicomp.passes.cpu.tile_and_vectorize import tile_and_vectorize
 from aicomp.passes.cpu.update_in_place import update_in_place
@@ -47,6 +48,7 @@ STAGES: dict[str, list[Pass]] = {
         fuse_elementwise,
         pack_factors,
         read_words_in_place,
+        split_groups,
         split_reductions,
         choose_lanes,
         assign_layouts,

@@ -7,7 +7,7 @@ inner loops use one slab, they fetch the next in the order of its addresses, at 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from aicomp.dialects.nest import Nest
+from aicomp.dialects.nest import Nest, loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.passes.cpu.emitter import Emitter
 from aicomp.passes.cpu.segments import UNBOUNDED, Block, NestSchedule, Range
@@ -56,11 +56,16 @@ def _trips(span: Range, step: int) -> Expr:
     return expr(ceil_divide(max(span.lengths), step)) if span.lengths else span.length // step + 1
 
 
-def find_stream(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> Stream | None:
+def find_streams(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> list[Stream]:
+    """One for each tensor in the factor: a quantised weight has scales too."""
+    factor = [factor for factor in nest.factors if nest.operand_of(factor) == schedule.prefetch][:1]
+    loads = {load.data.operand: load for load in reversed(loads_in(*factor)) if not load.args}
+    return [stream for load in loads.values() if (stream := _find_stream(nest, load, schedule, ranges))]
+
+
+def _find_stream(nest: Nest, load: Scalar, schedule: NestSchedule, ranges: Sequence[Range]) -> Stream | None:
     """None if the slabs are not contiguous, which leaves them to the hardware's prefetcher."""
-    load = next((load for load in nest.term_loads if load.data.operand == schedule.prefetch and not load.args), None)
-    own = [axis for axis in schedule.order if load is not None and axis in nest.axes_of(load)]
-    if load is None or not own:
+    if not (own := [axis for axis in schedule.order if axis in nest.axes_of(load)]):
         return None
     (offset,), rank, rows = load.data.index, nest.type.rank, schedule.tile[own[-1]]
     origin = dict.fromkeys(nest.loops, ZERO)
@@ -68,7 +73,8 @@ def find_stream(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> 
     def distance(axis: int, iterations: int) -> Expr:
         return offset.substitute(origin | {nest.loops[axis]: expr(iterations)}) - offset.substitute(origin)
 
-    slab, depth, span, jump = distance(own[-1], rows), product(nest.extents[rank:]), ranges[own[-1]], 0
+    depth = product(nest.extents[axis] for axis in nest.axes_of(load) if axis >= rank)
+    slab, span, jump = distance(own[-1], rows), ranges[own[-1]], 0
     if not (slab.is_constant and depth.is_constant and 1 <= slab.constant / (rows * depth.constant) <= SLACK):
         return None
     inner = [(axis, ranges[axis], schedule.tile[axis]) for axis in schedule.order if axis not in own]

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from aicomp.dialects import scalar
 from aicomp.dialects.context import IRError
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import Nest, loads_in
@@ -97,20 +98,20 @@ class Vectorised:
         def points(axes: Iterable[int]) -> Any:
             return math.prod(shares[axis] for axis in axes if axis in shares)
 
-        def loading(loads: Iterable[Scalar]) -> Any:
-            return sum(self._load_cycles(load) * points(nest.axes_of(load)) for load in loads)
+        def loading(load: Scalar) -> Any:
+            return self._load_cycles(load) * points(nest.axes_of(load))
 
         finish = work(nest.body) * self.width + 2 * LOAD + LANE_SUM * self.reduces_lanes
-        per_tile = np.zeros(len(tiles)) + finish * points(range(rank)) + loading(loads_in(nest.body))
+        per_tile = np.zeros(len(tiles)) + finish * points(range(rank)) + sum(map(loading, loads_in(nest.body)))
         if any(size > 1 for size in self.alignment):  # The body holds each point's arithmetic, and picks one.
             per_tile = np.zeros(len(tiles)) + 0.7 * finish + 2 * LOAD * (points(range(rank)) + len(nest.loads))
         if nest.reduction:
-            loads = loading(nest.term_loads)
+            loads = sum(loading(load) / self._steps_sharing(load) for load in nest.term_loads)
             arithmetic = self.width * sum(cycles * points(axes) for axes, cycles in self._term_cycles.items())
             step = np.maximum(np.maximum(arithmetic, loads), LATENCY) + LOAD_PRESSURE * loads + 0.25
             if nest.factors and 0 <= self.lanes < rank:
                 # A panel of vectors streams from the L2 cache, which must hold it and the next one.
-                vectors = points([self.lanes]) * self.width
+                vectors = points([self.lanes]) * self._streamed_registers
                 panel = vectors * self.target.vector_bytes * math.prod(counts[rank:])
                 step = np.maximum(step, vectors * self.target.vector_bytes / PANEL_RATE)
                 step = step * (1 + PANEL_SPILL * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
@@ -127,8 +128,22 @@ class Vectorised:
         cycles: dict[frozenset[int], float] = defaultdict(float)
         cycles[every] = SIMPLE + work(nest.reduction.term) * (not nest.factors)
         for factor in nest.factors:
-            cycles[nest.axes_of(factor)] += UNPACKING * (work(factor) + SIMPLE * (factor.op == "arith.extf"))
+            for node in filter(loads_in, scalar.walk(factor)):
+                own = SIMPLE if node.op == "arith.extf" else work(node) - work(*node.args)
+                cycles[nest.axes_of(node)] += UNPACKING * own / self._steps_sharing(node)
         return cycles
+
+    @cached_property
+    def _streamed_registers(self) -> float:
+        """What one vector of a contraction's step reads."""
+        loads = [load for load in self.nest.term_loads if not self.broadcasts(load)]
+        return min(self.width, sum(load.dtype.bytes / 4 / self._steps_sharing(load) for load in loads))
+
+    def _steps_sharing(self, node: Scalar) -> int:
+        """How many steps in a row use one value of a node in a contraction."""
+        inner = self.nest.extents[max(self.nest.type.rank - 1, *self.nest.axes_of(node), -1) + 1 :]
+        is_shared = self.nest.factors and not self.reduces_lanes
+        return math.prod(extent.constant for extent in inner if extent.is_constant and is_shared)
 
     def broadcasts(self, load: Scalar) -> bool:
         """Whether all the lanes of a vector read one element."""
@@ -184,6 +199,7 @@ class Vectorised:
             [count for count in (1, 2, 3, 4, 6, 8) if count <= most], *[self._heights(axis) for axis in rows]
         ):
             held = (heights[-1] if len(rows) == 2 else 1) if self.reduces_lanes else count * (math.prod(heights) > 1)
+            held += (count + 1) * any(self._steps_sharing(load) > 1 for load in nest.term_loads)  # Words, and a mask.
             accumulators = count * math.prod(heights)
             if (
                 accumulators <= limit

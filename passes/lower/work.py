@@ -30,10 +30,10 @@ def operation_count(nest: Nest) -> Expr:
     """Arithmetic operations in all, with a multiply-add as two."""
 
     def count(root: Scalar) -> int:
-        if root.op == "dot":
-            return int(8 // root.data[0].bytes - 1)
         return sum(node.dtype.is_float and _CYCLES.get(node.op) != 0 for node in scalar.walk(root))
 
-    return nest.type.size * count(nest.body) + (
-        product(nest.extents) * (count(nest.reduction.term) + 1) if nest.reduction else 0
-    )
+    if not nest.reduction:
+        return nest.type.size * count(nest.body)
+    term = nest.reduction.term
+    step = 8 // term.data[0].bytes if term.op == "dot" else 2 if nest.factors else count(term) + 1
+    return nest.type.size * count(nest.body) + product(nest.extents) * int(step)
