@@ -23,9 +23,10 @@ function axes(width, height, columns, rows, titles) {
 
 function logarithmic(values, from, to) {
   const powers = values.map(Math.log10);
-  const [low, high] = [Math.floor(-most(powers, (power) => -power) - 0.1), Math.ceil(most(powers, Number) + 0.1)];
+  const [low, high] = [-most(powers, (power) => -power) - 0.3, most(powers, Number) + 0.3];
   const place = (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from);
-  const ticks = Array.from({ length: high - low + 1 }, (_, step) => 10 ** (low + step));
+  const decades = Array.from({ length: high - low + 2 }, (_, step) => 10 ** (Math.floor(low) + step));
+  const ticks = decades.flatMap((tick) => [tick, 3 * tick]).filter((tick) => tick >= 10 ** low && tick <= 10 ** high);
   return Object.assign(place, { ends: [10 ** low, 10 ** high], ticks: ticks.map((tick) => [place(tick), digits(tick)]) });
 }
 

@@ -1,10 +1,10 @@
 // All that is known of one launch: its facts, its source lines, and its IR at each level.
 
-const TOKENS = /(%[\w#.]+)|("?\b[a-z]+\.[a-z_.]+\b"?)|(\b(?:tensor|memref|vector)<[^>,]*>?)/g;
+const TOKENS = /(%[\w#.-]+)|("?\b[a-z]+\.[a-z_.]+\b"?)|(\b(?:tensor|memref|vector)<[^>,]*>?)/g;
 const MOST_COLOURED = 60_000; // Characters. Colouring more would make choosing a kernel slow.
 let level = "Source";
 
-function code(text) {
+function code(text, stage) {
   const [head, pieces] = [text.slice(0, MOST_COLOURED), []];
   let end = 0;
   for (const match of head.matchAll(TOKENS)) {
@@ -12,7 +12,7 @@ function code(text) {
     pieces.push(head.slice(end, match.index), html("span", { class: kind }, match[0]));
     end = match.index + match[0].length;
   }
-  return html("pre", {}, pieces, text.slice(end));
+  return html("pre", { class: stage }, pieces, text.slice(end));
 }
 
 function sourceLines(kernel) {
@@ -62,6 +62,6 @@ function showDetail(kernel) {
   const [bar, panel] = [html("nav", { role: "tablist", "aria-label": "Levels" }), html("div", { role: "tabpanel", tabindex: 0 })];
   document.getElementById("detail").replaceChildren(html("header", {}, top, facts(kernel)), bar, panel);
   const texts = { graph: kernel.ops.map((op) => ops[op].text).join("\n"), ...report.functions[kernel.function] };
-  const levels = Object.entries(texts).filter(([, text]) => text).map(([name, text]) => [name, () => code(text)]);
+  const levels = Object.entries(texts).filter(([, text]) => text).map(([name, text]) => [name, () => code(text, name)]);
   tabs(bar, panel, { Source: () => sourceLines(kernel), ...Object.fromEntries(levels) }, level, (name) => (level = name));
 }

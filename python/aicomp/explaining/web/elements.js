@@ -40,12 +40,13 @@ const KINDS = [
   ["reduction", "Reduction", /norm|softmax|sum|mean|pool|var|amax|amin|sort|topk/],
 ];
 const LABELS = { ...Object.fromEntries(KINDS), map: "Elementwise", movement: "Data movement" };
-const isView = /^(_unsafe_view|view|t|transpose|permute|expand|(un)?squeeze|slice|select|clone|alias|detach)$/;
+const DECORATIONS = /^(aten|prims)\._?(native_)?|_legit.*|_with_indices$|_for_cpu$/g;
+const isView = /^(unsafe_view|view|t|transpose|permute|expand|(un)?squeeze|slice|select|clone|alias|detach)$/;
 
 const totalSeconds = sum(kernels, (kernel) => kernel.seconds ?? 0);
 const groups = new Map(); // The launches of each function.
 kernels.forEach((kernel, number) => {
-  const names = kernel.operations.map((name) => name.replace(/^(aten|prims)\./, ""));
+  const names = kernel.operations.map((name) => name.replace(DECORATIONS, ""));
   const telling = names.filter((name) => !isView.test(name));
   const kind = KINDS.find(([, , pattern]) => kernel.operations.some((name) => pattern.test(name)));
   const key = kernel.function ?? kernel.name;

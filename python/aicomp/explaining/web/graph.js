@@ -75,7 +75,7 @@ function fusionGraph(width) {
         "g",
         standsFor(kernel),
         svg("rect", { class: "band", x: 8, y: top, width: width - 8, height: bottom - top, rx: 4 }),
-        (rows.get(kernel) ?? []).map(drawn),
+        rows.get(kernel)?.map(drawn) ?? text(left.right, y, middle, "", kernel.ops.length ? "continued" : "added by aicomp"),
         svg("circle", { class: "dot", cx: x, cy: y, r: 5 }),
         text(right.right, y, width, `${kernel.number + 1}. ${kernel.name}`, duration(kernel.seconds)),
         text(right.right, y + ROW - 2, width, "", kernel.shapes),
