@@ -1,14 +1,13 @@
 """What a plan does on the host besides calling kernels and PyTorch's operators."""
 
 import ctypes
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aicomp.frontend import private
-from aicomp.frontend.weights import overlap
 
 Branch = Callable[..., Sequence[Any]]
 
@@ -50,8 +49,3 @@ def conform(tensor: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dt
         distinct = tuple(size if stride else min(size, 1) for size, stride in zip(sizes, strides, strict=True))
         return conform(tensor[tuple(map(slice, distinct))], distinct, strides, dtype).expand(sizes)
     return tensor.new_empty_strided(sizes, strides).copy_(tensor)
-
-
-def require_apart(tensors: Sequence[object], written: Collection[int]) -> None:
-    if overlap(tensors, written):
-        raise OverlapError
