@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import devices, private, progress
-from aicomp.frontend.capture import dynamo, failures, graphs, repairs, training
+from aicomp.frontend.capture import dynamo, failures, graphs, repairs
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders
@@ -20,6 +20,8 @@ from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Code, Runner
 from aicomp.frontend.replay import Replay
 from aicomp.frontend.report import PYTHON, Compilation, Fallback, Journal, Report, refuse, user_line
+from aicomp.frontend.training.arena import training_device
+from aicomp.frontend.training.derive import with_backward
 
 
 @dataclasses.dataclass
@@ -152,14 +154,15 @@ class _Graph:
         if not all(private.is_plain(example) for example in examples if isinstance(example, Tensor)):
             raise UntraceableError("one of its tensors is of a subclass, or is not dense memory")
         if graphs.needs_gradients(self._module):
-            return training.with_backward(self._module, examples, self._compile_for_training)
+            return with_backward(self._module, examples, self._compile_for_training)
         traced = self._trace(self._module)
         self._codes.append(make_plan(traced, self._weights, self._options, False, examples=examples).link())
         return self._infer
 
     def _compile_for_training(self, graph: fx.GraphModule) -> Runner:
         """Weights change at each step, so nothing is prepared from them."""
-        self._codes.append(make_plan(self._trace(graph), (), self._options, False, is_guarded=False).link())
+        plan = make_plan(self._trace(graph), (), self._options, False, is_guarded=False)
+        self._codes.append(plan.link(training_device))
         return self._codes[-1].bind(())
 
     def _trace(self, graph: fx.GraphModule) -> Traced:
