@@ -31,7 +31,7 @@ def _chunk_size(nest: Nest, axis: int, flow: Dataflow, target: CpuTarget) -> int
             return None
         # A test for the last chunk's end would slow the innermost loop, so the chunks must be equal.
         sizes = range(most // 2 // depth, most // 16 // depth, -1)
-        return next((size for size in sizes if extent.constant % size == 0), None)
+        return 1 if depth > most // 2 else next((size for size in sizes if extent.constant % size == 0), None)
     too_few_results = results < target.threads * lane_count(target) * 4
     return max(1, CHUNK // depth) if too_few_results and length >= 4 * CHUNK else None
 

@@ -16,10 +16,29 @@ func.func @wide(%x: !image, %w: !filters {aicomp.weight}) -> !image {
 }
 
 // CHECK-LABEL: @filters_change_with_each_call
-// CHECK-NEXT: graph.conv
+// CHECK-NOT: graph.conv
 func.func @filters_change_with_each_call(%x: !image, %w: !filters) -> !image {
   %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>} : (!image, !filters) -> !image
   return %y : !image
+}
+
+// So few tiles do not pay for transforming the filters.
+// CHECK-LABEL: @many_filters_change_with_each_call
+// CHECK-NEXT: graph.conv
+func.func @many_filters_change_with_each_call(%x: tensor<1x512x7x7xf32>, %w: tensor<512x512x3x3xf32>) -> tensor<1x512x7x7xf32> {
+  %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>} : (tensor<1x512x7x7xf32>, tensor<512x512x3x3xf32>) -> tensor<1x512x7x7xf32>
+  return %y : tensor<1x512x7x7xf32>
+}
+
+// Both images are transformed, and the product is over their tiles.
+// CHECK-LABEL: @gradient_of_filters
+// CHECK-COUNT-2: linalg.generic {{.*}}outs(%{{.+}} : tensor<6x6x1x128x7x7xf32>)
+// CHECK: linalg.generic {{.*}}"reduction"]{{.*}}outs(%{{.+}} : tensor<6x6x128x128xf32>)
+// CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<128x128x9xf32>)
+// CHECK: cf.assert {{.*}}"NOT_FINITE"
+func.func @gradient_of_filters(%x: !image, %g: !image) -> tensor<128x128x9xf32> {
+  %w = "graph.conv_filters"(%x, %g) {window = array<i64: 3, 3>, strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>, groups = 1} : (!image, !image) -> tensor<128x128x9xf32>
+  return %w : tensor<128x128x9xf32>
 }
 
 // CHECK-LABEL: @dilated

@@ -1,12 +1,16 @@
-"""Convolutions of any rank, and their transposes."""
+"""Convolutions of any rank, their transposes and their gradients."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from aicomp.dialects import graph
-from aicomp.importer.array import Array, full, replace
-from aicomp.importer.registry import Call, converts
-from aicomp.symbolic import Shape, Size, product
+from aicomp.dialects.array import Array, concatenate, full, replace
+from aicomp.importer.registry import Call, Results, converts
+from aicomp.symbolic import Shape, Size, ceil_divide, dense_strides, dot, product
+
+_MOST_PHASES = 9  # Each is a convolution with code of its own.
 
 
 def per_axis(call: Call, values: Size | Sequence[Size], rank: int) -> tuple[int, ...]:
@@ -16,18 +20,76 @@ def per_axis(call: Call, values: Size | Sequence[Size], rank: int) -> tuple[int,
 
 @converts("convolution _convolution")
 def convolution(call: Call, x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
-    strides, padding, dilations = (per_axis(call, values, x.rank - 2) for values in options[:3])
-    is_transposed, groups = options[3], call.sizes.fix(options[5])
-    weight = weight.fit([call.sizes.fix(size) for size in weight.shape])
-    x = x.fit(replace(x.shape, 1, call.sizes.fix(x.shape[1])))
-    shape = (x.shape[0], weight.shape[1] * groups if is_transposed else weight.shape[0], *call.shape[2:])
-    if not x.size:
-        result = full(0, shape, x.dtype.widened)
-    elif is_transposed:
-        result = _transposed(x, _mirrored(weight, groups), strides, padding, dilations, shape)
-    else:
-        result = Array(graph.conv(x.value, weight.value, strides, padding, dilations, shape))
+    result = _convolve(call, x, weight, options[:3], options[3], call.sizes.fix(options[5]), call.shape[2:])
     return result if bias is None else result + bias.wide.spread(1, x.rank)
+
+
+@converts("convolution_backward")
+def gradients(call: Call, gradient: Array, x: Array, weight: Array, _: Any, *options: Any) -> Results:
+    is_transposed, groups = options[3], call.sizes.fix(options[5])
+    gradient = gradient.fit(replace(gradient.shape, 0, x.shape[0]))
+
+    def for_weight() -> Array:
+        if not x.size or not gradient.size:
+            return full(0, weight.shape, x.dtype)
+        pair = [
+            _with_fixed_channels(call, image).value for image in ((gradient, x) if is_transposed else (x, gradient))
+        ]
+        window = per_axis(call, weight.shape[2:], x.rank - 2)
+        strides, padding, dilations = (per_axis(call, values, x.rank - 2) for values in options[:3])
+        return Array(graph.conv_filters(*pair, window, strides, padding, dilations, groups)).reshape(
+            [*[call.sizes.fix(size) for size in weight.shape[:2]], *window]
+        )
+
+    return (
+        lambda: _convolve(call, gradient, weight, options[:3], not is_transposed, groups, x.shape[2:]),
+        for_weight,
+        lambda: gradient.reduce("add", [0, *range(2, x.rank)]),
+    )
+
+
+def _with_fixed_channels(call: Call, x: Array) -> Array:
+    return x.fit(replace(x.shape, 1, call.sizes.fix(x.shape[1])))
+
+
+def _convolve(
+    call: Call, x: Array, weight: Array, options: Sequence[Any], is_transposed: bool, groups: int, sizes: Shape
+) -> Array:
+    """`options` are the strides, the padding and the dilations, and `sizes` those of the result's image."""
+    strides, padding, dilations = (per_axis(call, values, x.rank - 2) for values in options)
+    x, weight = _with_fixed_channels(call, x), weight.fit([call.sizes.fix(size) for size in weight.shape])
+    shape = (x.shape[0], weight.shape[1] * groups if is_transposed else weight.shape[0], *sizes)
+    if not x.size:
+        return full(0, shape, x.dtype.widened)
+    if not is_transposed:
+        return Array(graph.conv(x.value, weight.value, strides, padding, dilations, shape))
+    is_ragged = any(size % stride for size, stride in zip(weight.shape[2:], strides, strict=True))
+    if (is_ragged or max(strides) == 1) and max(dilations) == 1 and math.prod(strides) <= _MOST_PHASES:
+        return _by_phase(x, _mirrored(weight, groups), strides, padding, shape)
+    return _transposed(x, _mirrored(weight, groups), strides, padding, dilations, shape)
+
+
+def _by_phase(x: Array, weight: Array, strides: Sequence[int], padding: Sequence[int], shape: Shape) -> Array:
+    """A transposed convolution, as a plain one for each phase of the output, with just the taps that reach it."""
+    rank, ones = len(strides), (1,) * len(strides)
+    sizes = [ceil_divide(size, stride) for size, stride in zip(shape[2:], strides, strict=True)]
+    part = (*shape[:2], *sizes)
+
+    def convolved(phase: Sequence[int]) -> Array:
+        taps, low = weight, []
+        for axis, (offset, stride, pad) in enumerate(zip(phase, strides, padding, strict=True), start=2):
+            before, first = divmod(int(weight.shape[axis]) - 1 - pad - offset, stride)
+            if not (count := len(range(first, int(weight.shape[axis]), stride))):
+                return full(0, part, x.dtype.widened)
+            taps, low = taps.slice(axis, first, count, stride), [*low, before]
+        return Array(graph.conv(x.value, taps.value, ones, tuple(low), ones, part))
+
+    def at(*index: Any) -> list[Size]:
+        pairs = list(zip(index[-rank:], strides, strict=True))
+        return [dot([i % s for i, s in pairs], dense_strides(strides)), *index[:2], *[i // s for i, s in pairs]]
+
+    phases = itertools.product(*map(range, strides))
+    return concatenate([convolved(phase).reshape((1, *part)) for phase in phases], 0).reindex(shape, at)
 
 
 def _mirrored(weight: Array, groups: int) -> Array:
