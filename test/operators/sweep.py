@@ -2,6 +2,7 @@
 
     python test/operators/sweep.py --write        # every operator; rewrites the table in docs/operators.md
     python test/operators/sweep.py add cumsum --dtype int32 --dynamic
+    python test/operators/sweep.py --gradients    # the differentiable ones, with their gradients
 
 It fails if any operator is wrong or crashes. Each runs in a process of its own, so a crash is only a result.
 """
@@ -18,6 +19,7 @@ import textwrap
 import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -45,6 +47,9 @@ BOOKKEEPING = {
 }
 # These give memory that nothing has written to.
 UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+FAULTS = ("compiling failed", "deriving its gradients failed")
+# What autograd and `with_gradients` do around the compiled code.
+AROUND_GRADIENTS = {"randn", "normal_", "zeros", "zeros_like", "zero_", "fill_", "clone", "copy_"}
 SECONDS_FOR_EACH = 600
 
 
@@ -70,7 +75,22 @@ def as_one_call(op, samples):
     calls = ", ".join(f"op({first!r}, *{others!r}, **{options!r})" for first, others, options in spelled)
     scope = {"op": op.op, "torch": torch, **names}
     function = eval(f"lambda {', '.join(f'leaf{place}' for place in places)}: [{calls}]", scope)
-    return function, [leaves[place].detach() for place in places]
+    return function, [leaves[place] for place in places]
+
+
+def with_gradients(function, wanted):
+    """It also gives the gradients of a fixed mix of the results."""
+
+    def run(*tensors):
+        leaves = [tensor.requires_grad_() for tensor, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
+        with torch.enable_grad():
+            results = function(*tensors)
+        outputs = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+        generator = torch.Generator().manual_seed(0)
+        mix = [torch.randn(output.shape, dtype=output.dtype, generator=generator) for output in outputs]
+        return results, torch.autograd.grad(outputs, leaves, mix, materialize_grads=True)
+
+    return run
 
 
 def outcome_of(function, tensors, seed=0):
@@ -99,7 +119,7 @@ def borrowed_arithmetic(function, tensors):
 
 def chosen_samples(op, options):
     torch.manual_seed(0)
-    samples = list(op.sample_inputs("cpu", options.dtype))
+    samples = list(op.sample_inputs("cpu", options.dtype, requires_grad=options.gradients))
     count = min(options.samples, len(samples))
     return [samples[(number * len(samples) // count + options.shift) % len(samples)] for number in range(count)]
 
@@ -107,12 +127,16 @@ def chosen_samples(op, options):
 def judge(op, options):
     """The operator's class, and a detail."""
     function, tensors = as_one_call(op, chosen_samples(op, options))
+    wrap = partial(with_gradients, wanted=[tensor.requires_grad for tensor in tensors]) if options.gradients else None
+    eager = wrap(function) if wrap else function
+    tensors = [tensor.detach() for tensor in tensors]
     try:
-        expected = outcome_of(function, tensors)
-        require_close(outcome_of(function, tensors, seed=1), expected, options.dtype)
+        expected = outcome_of(eager, tensors)
+        require_close(outcome_of(eager, tensors, seed=1), expected, options.dtype)
     except Exception:
         return "skipped", "eager fails, or does not repeat itself"
-    fast = aicomp.compile(function)
+    compiled = aicomp.compile(function)
+    fast = wrap(compiled) if wrap else compiled
     for _ in range(2):
         torch.manual_seed(0)
         arguments = [with_symbolic_sizes(copied(tensor)) if options.dynamic else copied(tensor) for tensor in tensors]
@@ -121,10 +145,10 @@ def judge(op, options):
             require_close(actual, expected, options.dtype)
         except (AssertionError, ValueError) as error:
             return "wrong", " ".join(str(error).split())
-    report = aicomp.explain(fast)
-    if faults := [item.reason for item in report.fallbacks if item.reason.startswith("compiling failed")]:
+    report = aicomp.explain(compiled)
+    if faults := [item.reason for item in report.fallbacks if item.reason.startswith(FAULTS)]:
         return "crashed", faults[0]
-    borrowed = borrowed_arithmetic(fast, arguments)
+    borrowed = borrowed_arithmetic(fast, arguments) - (AROUND_GRADIENTS if wrap else set())
     reasons = "; ".join(
         dict.fromkeys(f"{item.operation.partition('(')[0]}: {item.reason}" for item in report.fallbacks)
     )
@@ -192,6 +216,7 @@ def parse_options():
     add("--samples", type=int, default=8, help="how many of each operator's samples to run, evenly spread")
     add("--shift", type=int, default=0, help="choose other samples")
     add("--dynamic", action="store_true", help="compile for symbolic sizes")
+    add("--gradients", action="store_true", help="compare gradients too")
     add("--jobs", type=int, default=os.cpu_count())
     add("--results", type=Path, help="a JSON file to resume from and add to; failures and named operators run again")
     add("--write", action="store_true", help=f"write the table in {PAGE.name}")
@@ -207,6 +232,7 @@ def main():
     settled = {name for name, (kind, _) in results.items() if kind not in ("wrong", "crashed")} | UNDEFINED
     ops = [op for op in op_db if (op.full_name in options.names if options.names else op.full_name not in settled)]
     ops = [op for op in ops if options.dtype in op.supported_dtypes("cpu")]
+    ops = [op for op in ops if op.supports_autograd or not options.gradients]
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     os.environ["KINETO_LOG_LEVEL"] = "6"  # The profiler would announce each use.
@@ -216,6 +242,8 @@ def main():
     with tempfile.TemporaryDirectory() as cache, torch.no_grad():
         os.environ["AICOMP_CACHE_DIR"] = cache
         borrowed_arithmetic(aicomp.compile(lambda x: x.sin().sum()), [torch.ones(3)])  # Loads all that a worker needs.
+        if options.gradients:
+            with_gradients(aicomp.compile(lambda x: x.cos().sum()), [True])(torch.ones(3))
         for name, kind, detail in sweep(ops, options):
             print(f"{kind:9} {name}  {detail}"[:400], flush=True)
             results[name] = kind, detail
