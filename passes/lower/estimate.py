@@ -1,0 +1,43 @@
+"""What a graph costs, for choices that come before fusion: what to compute twice, and where to cut a model."""
+
+from mlir import ir
+from mlir.dialects import func
+
+from aicomp.dialects import graph
+from aicomp.dialects.function import functions, operations
+from aicomp.dialects.nest import Nest
+from aicomp.dialects.types import type_of
+from aicomp.passes.graph.decompose import decompose
+from aicomp.passes.graph.decompose_attention import decompose_attention
+from aicomp.passes.lower.dataflow import Dataflow
+from aicomp.passes.lower.fuse_elementwise import ROUND_TRIP
+from aicomp.passes.lower.graph_to_linalg import graph_to_linalg
+from aicomp.passes.lower.work import LIBRARY_CALLS, SIMPLE, work
+from aicomp.symbolic import product
+
+LANES = 16  # These choices are the same for every target.
+
+
+def estimate_cycles(module: ir.Module) -> float:
+    """For one core, if maps fuse with their neighbours. It lowers the module as it goes."""
+    for step in (decompose_attention, decompose, graph_to_linalg):
+        step(module.operation)
+    with module.context, ir.Location.unknown():
+        return _total(*functions(module.operation))
+
+
+def _total(function: func.FuncOp) -> float:
+    flow = Dataflow(function)
+    cycles = sum(_cycles(generic.nest, flow) for generic in flow.generics)
+    others = [op for op in operations(function.entry_block) if graph.is_graph_op(op)]
+    return (cycles + sum(flow.measure(type_of(op.result).size) * LIBRARY_CALLS for op in others)) / LANES
+
+
+def _cycles(nest: Nest, flow: Dataflow) -> float:
+    """As if a vector had one lane."""
+    size = flow.measure(nest.type.size)
+    streams = sum(flow.measure(operand.size) >= size for operand in nest.operands)
+    if not nest.reduction:
+        return size * (work(nest.body) + max(streams - 1, 0) * ROUND_TRIP / 2)
+    terms = flow.measure(product(nest.extents)) * (work(nest.reduction.term) + SIMPLE * (not nest.factors))
+    return terms + size * ROUND_TRIP + sum(flow.measure(operand.size) for operand in nest.operands) * ROUND_TRIP / 2
