@@ -65,6 +65,7 @@ class Emitter:
         self.lanes, self.status = lanes, status
         self.lane = Variable("v", 0, expr(lanes))
         self.memories: Sequence[ir.Value] = ()  # What the loads' operands are. Their indices are flat offsets.
+        self.ahead: tuple[ir.Value, ir.Value] | None = None  # The next weight, and whether this task is the last.
         self.library: dict[str, ir.Type] = {}  # The functions that have been called.
         self.index = ir.IndexType.get()
         self.known: dict[Any, ir.Value] = {Variable("s", number): size for number, size in enumerate(sizes)}

@@ -1,14 +1,19 @@
 """Hides the memory's latency behind a contraction's arithmetic.
 
 The outer loops walk the larger factor once, a slab at a time: some rows of a weight, or a packed panel. While the
-inner loops use one slab, they fetch the next in the order of its addresses, at an even pace.
+inner loops use one slab, they fetch the next in the order of its addresses, at an even pace. During its last
+slab, a thread fetches the first of the next weight that it will read, so the memory keeps working between kernels.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mlir import ir
+from mlir.dialects import arith
+
+from aicomp.dialects.body import create
 from aicomp.dialects.nest import Nest, loads_in
-from aicomp.dialects.scalar import Scalar
+from aicomp.dialects.scalar import Scalar, holds
 from aicomp.passes.cpu.emitter import Emitter
 from aicomp.passes.cpu.segments import UNBOUNDED, Block, NestSchedule, Range
 from aicomp.symbolic import ZERO, Expr, ceil_divide, expr, product, round_up
@@ -25,6 +30,7 @@ class Stream:
     inner: tuple[tuple[int, Range, int], ...]  # The loops that run over one slab, with their ranges and steps.
     steps: Expr  # Their iterations in all.
     outer: tuple[int, Range, int]  # The loop from slab to slab.
+    own: tuple[tuple[int, Range], ...]  # That loop, and those around it.
     jump: int  # What to add after its last slab, to reach the first of the next time round.
 
     @property
@@ -46,9 +52,23 @@ class Stream:
         is_last = (tile[axis].origin - span.start + step) // round_up(max(span.lengths or [1]), step)
         pace = ceil_divide(expr(self.slab * count), self.steps)
         pace = pace if pace.is_constant else emitter.define(emitter.position(pace), UNBOUNDED)
-        first = self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump + progress * pace // count
+        memory, start = self._next_slab(
+            emitter, tile, self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump
+        )
+        first = start + progress * pace // count
         for number in range(ceil_divide(pace.constant, self.line) if pace.is_constant else 1):
-            emitter.prefetch(emitter.memories[self.load.data.operand], first + number * self.line)
+            emitter.prefetch(memory, first + number * self.line)
+
+    def _next_slab(self, emitter: Emitter, tile: Mapping[int, Block], offset: Expr) -> tuple[ir.Value, Expr]:
+        """After a thread's last slab comes the first of its next weight."""
+        assert emitter.ahead
+        memory, (ahead, is_last_task) = emitter.memories[self.load.data.operand], emitter.ahead
+        ends = [tile[axis].origin + tile[axis].size - span.start - span.length for axis, span in self.own]
+        leaves = arith.andi(is_last_task, emitter.value(holds(*ends)))
+        if ahead.type != memory.type:
+            ahead = create("builtin.unrealized_conversion_cast", memory.type, ahead)
+        start = arith.select(leaves, emitter.position(0), emitter.position(offset))
+        return arith.select(leaves, ahead, memory), emitter.define(start)
 
 
 def _trips(span: Range, step: int) -> Expr:
@@ -82,4 +102,5 @@ def _find_stream(nest: Nest, load: Scalar, schedule: NestSchedule, ranges: Seque
     steps = product(_trips(span, step) for _, span, step in inner)
     if len(own) > 1 and span.lengths and (onwards := distance(own[-2], 1)).is_constant:
         jump = onwards.constant - slab.constant * ceil_divide(max(span.lengths), rows)
-    return Stream(nest, load, rows * depth.constant, tuple(inner), steps, (own[-1], span, rows), jump)
+    around = tuple((axis, ranges[axis]) for axis in own)
+    return Stream(nest, load, rows * depth.constant, tuple(inner), steps, (own[-1], span, rows), around, jump)

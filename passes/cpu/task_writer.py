@@ -1,7 +1,7 @@
 """One task of a kernel: its stages, each on the part that is needed, then its tile of the result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from mlir import ir
 
@@ -68,6 +68,23 @@ class Tasks:
                 )
                 lengths[cuts[-1].start, most] = size
         return cuts, lengths
+
+
+def first_stream(
+    generics: Sequence[Generic], buffers: Callable[[ir.Value], Buffer], target: CpuTarget, hints: Sequence[int]
+) -> tuple[ir.Value, int] | None:
+    """The first tensor that the stages stream, and how many bytes after one thread the next starts to read it."""
+    number = next((n for n, generic in enumerate(generics) if "prefetch" in generic.attributes), None)
+    if number is None:
+        return None
+    tasks, nest, operand = Tasks(generics, target), generics[number].nest, generics[number].attributes["prefetch"]
+    grid, sizes = ([expr(size).evaluate(hints) for size in part] for part in (tasks.grid, tasks.sizes))
+    second = unflatten(expr(ceil_divide(math.prod(grid), target.threads) % math.prod(grid)), grid)
+    cuts = [Span(at * size, size or math.inf, size) for at, size in zip(second, sizes, strict=True)]
+    loops = spans.loop_spans(nest, spans.stage_spans(tasks.stages, cuts)[number])
+    buffer = buffers(value := generics[number].inputs[operand])
+    start = buffer.at(span.start for span in spans.operand_spans(nest, operand, loops))
+    return value, max(start.evaluate(hints), 0) * buffer.tensor.dtype.bytes
 
 
 def write_task(

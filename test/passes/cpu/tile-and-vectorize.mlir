@@ -18,7 +18,7 @@
 // CHECK: vector.store
 // CHECK-LABEL: func.func private @kernel_0(
 // CHECK: scf.for
-// CHECK-NEXT: call @kernel_0_task0
+// CHECK: call @kernel_0_task0
 func.func @main(%x: !t, %y: !t) -> !t {
   %a = "graph.matmul"(%x, %y) : (!t, !t) -> !t
   %b = "graph.unary"(%a) {fn = "abs"} : (!t) -> !t
