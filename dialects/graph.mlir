@@ -163,6 +163,22 @@ irdl.dialect @graph {
     irdl.results(result: %result)
   }
 
+  // [rows, inputs] by a matrix of blocks, which may be padded, plus a bias. `tile` has the fields of a sparse_tiles.Tile.
+  // The blocks from `starts[i]` to `starts[i + 1]` give the outputs of list `i`, and `columns` has their places in it.
+  // The zero blocks follow the last list, in the same order, and are multiplied only by rows that are not all finite.
+  irdl.operation @sparse_matmul {
+    %input = irdl.base "!builtin.tensor"
+    %values = irdl.base "!builtin.tensor"
+    %columns = irdl.base "!builtin.tensor"
+    %starts = irdl.base "!builtin.tensor"
+    %bias = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %tile = irdl.any
+    irdl.operands(input: %input, values: %values, columns: %columns, starts: %starts, bias: %bias)
+    irdl.results(result: %result)
+    irdl.attributes {"tile" = %tile}
+  }
+
   // [batch, channels, ...] with [filters, channels / groups, ...]. The result's shape implies the high padding.
   irdl.operation @conv {
     %input = irdl.base "!builtin.tensor"

@@ -79,7 +79,7 @@ def verify(operation: ir.Operation) -> None:
         _require(expected == op.type, f"gives {expected}, but its type says {op.type}")
     except CompileError as error:
         raise IRError(operation, str(error)) from None
-    except (TypeError, AttributeError, IndexError) as error:
+    except (TypeError, AttributeError, LookupError) as error:
         raise IRError(operation, f"has an attribute of the wrong kind: {error}") from None
 
 
@@ -283,6 +283,15 @@ def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
     dtype = _product_dtype(lhs, rhs)
     _require(min(lhs.rank, rhs.rank) >= 2 and lhs.shape[-1] == rhs.shape[-2], f"cannot multiply {lhs} by {rhs}")
     return Tensor((*broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2]), lhs.shape[-2], rhs.shape[-1]), dtype)
+
+
+@_op
+def sparse_matmul(input: Tensor, values: Tensor, columns: Tensor, starts: Tensor, bias: Tensor, tile: Any) -> Tensor:
+    outputs, blocks = (starts.size - 1) * tile["outputs"], (columns.size, tile["outputs"] * tile["inputs"])
+    fits = (input.rank, bias.rank, input.dtype, bias.dtype) == (2, 1, DType.float32, DType.float32)
+    fits = fits and int(bias.size) <= int(outputs) and int(input.shape[1] * outputs) <= int(values.size)
+    _require(fits and values == tensor(blocks, DType.float32), f"cannot multiply {input} by {values} and add {bias}")
+    return Tensor((input.shape[0], bias.size), DType.float32)
 
 
 @_op

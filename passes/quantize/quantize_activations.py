@@ -39,7 +39,7 @@ def _is_residual_sum(operation: ir.Operation) -> bool:
 
 def _calibrated(layers: list[Layer], bounds: list[float]) -> None:
     """The layers share an input. If only shortcuts around convolutions read it besides, no float copy is kept."""
-    value, readers = layers[0].input, {layer.op.operation for layer in layers}
+    value, readers = layers[0].input, [layer.op.operation for layer in layers]
     uses = [(use.owner.operation, use.operand_number) for use in value.uses]
     is_shared = layers[0].op.name == "conv" and all(user in readers or _is_residual_sum(user) for user, _ in uses)
     source = graph.producer(value)

@@ -1,4 +1,4 @@
-"""Writes into a module what the options ask of its weights and activations."""
+"""Writes into a module what the options ask of its weights and activations, and which weights are pruned."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from mlir import ir
 from torch import Tensor, fx
 
+from aicomp.dialects.function import functions, input_ports
 from aicomp.dialects.types import set_attributes
+from aicomp.frontend import private, pruning
 from aicomp.frontend.capture.partition import Part
 from aicomp.frontend.options import Options
 
@@ -17,17 +19,22 @@ def _place(tensor: Tensor) -> tuple[int, Any]:
 
 def annotate(module: ir.Module, options: Options, part: Part, values: Mapping[fx.Node, Any]) -> None:
     """`values` has the real tensor of each weight."""
-    if not (asked := options.quantisation):
-        return
-    weights = [values.get(node) for node in part.inputs if isinstance(node.meta["val"], Tensor)]
-    known = dict(zip(map(_place, asked.calibrated), asked.ranges, strict=True))
-    places = {number: _place(weight) for number, weight in enumerate(weights) if known and isinstance(weight, Tensor)}
-    ranges = [(number, *known[place]) for number, place in places.items() if place in known]
-    settings = {
-        "weights": asked.weights,
-        "group_size": asked.group_size,
-        "activations": asked.activations,
-        "ranges": ranges,
-    }
     with module.context, ir.Location.unknown():
+        tensors = [values.get(node) for node in part.inputs if isinstance(node.meta["val"], Tensor)]
+        main = next(function for function in functions(module.operation) if function.name.value == "main")
+        weights = {
+            number: tensor
+            for number, (tensor, (_, port)) in enumerate(zip(tensors, input_ports(main), strict=True))
+            if port.is_weight and isinstance(tensor, Tensor) and private.is_plain(tensor)
+        }
+        settings: dict[str, Any]
+        if asked := options.quantisation:
+            known = dict(zip(map(_place, asked.calibrated), asked.ranges, strict=True))
+            ranges = [(number, *found) for number, weight in weights.items() if (found := known.get(_place(weight)))]
+            settings = {"weights": asked.weights, "group_size": asked.group_size, "activations": asked.activations}
+            settings["ranges"] = ranges
+        else:
+            settings = {
+                "densities": [(n, found) for n, weight in weights.items() if (found := pruning.densities(weight))]
+            }
         set_attributes(module.operation, **{name: value for name, value in settings.items() if value})
