@@ -49,7 +49,7 @@ BOOKKEEPING = {
 UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 FAULTS = ("compiling failed", "deriving its gradients failed")
 # What autograd and `with_gradients` do around the compiled code.
-AROUND_GRADIENTS = {"randn", "normal_", "zeros", "zeros_like", "zero_", "fill_", "clone", "copy_"}
+AROUND_GRADIENTS = {"randn", "normal_", "zeros", "zeros_like", "zero_", "fill_", "clone", "copy_", "as_strided_"}
 SECONDS_FOR_EACH = 600
 
 

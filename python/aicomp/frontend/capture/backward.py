@@ -24,10 +24,13 @@ def _attention(
     scale: float | None = None,
 ) -> Any:
     """The shares are computed again, from the logarithms of their totals."""
-    if dropout or key.shape[1] != query.shape[1]:
+    if dropout:
         return NotImplemented
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     gradient, query, key, value, result = (x.to(log_totals.dtype) for x in (gradient, query, key, value, result))
+    heads = key.shape[1], query.shape[1] // key.shape[1]  # Several heads may share one key.
+    if heads[1] != 1:
+        key, value = (x[:, :, None].expand(-1, *heads, -1, -1).flatten(1, 2) for x in (key, value))
     scores = query @ key.mT * scale
     if attn_mask is not None:
         scores = scores + attn_mask
@@ -35,9 +38,34 @@ def _attention(
         scores = scores.masked_fill(~scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     shares = (scores - log_totals[..., None]).exp()
     for_scores = shares * (gradient @ value.mT - (gradient * result).sum(-1, keepdim=True)) * scale
-    return for_scores @ key, for_scores.mT @ query, shares.mT @ gradient
+    shared = for_scores.mT @ query, shares.mT @ gradient
+    return for_scores @ key, *[x.unflatten(1, heads).sum(2) if heads[1] != 1 else x for x in shared]
+
+
+def _flash_attention(*arguments: Any, scale: float | None = None) -> Any:
+    """This and the next two are a GPU's."""
+    dropout, is_causal = arguments[10:12]
+    is_square = arguments[1].shape[2] == arguments[2].shape[2]  # Otherwise its causal mask starts from the last token.
+    return _attention(*arguments[:6], dropout, is_causal, scale=scale) if is_square or not is_causal else NotImplemented
+
+
+def _efficient_attention(*arguments: Any, scale: float | None = None) -> Any:
+    gradient, query, key, value, mask, result, totals, _, _, dropout, wanted, *is_causal = arguments
+    if wanted[3]:
+        return NotImplemented
+    tensors = gradient, query, key, value, result, totals[..., : query.shape[2]]
+    found = _attention(*tensors, dropout, any(is_causal), attn_mask=mask, scale=scale)
+    return found if found is NotImplemented else (*found, None)
+
+
+def _cudnn_attention(*arguments: Any, scale: float | None = None) -> Any:
+    totals, (dropout, is_causal) = arguments[5].flatten(2), arguments[13:15]
+    return _attention(*arguments[:5], totals, dropout, is_causal, attn_mask=arguments[8], scale=scale)
 
 
 RULES: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention,
+    aten._scaled_dot_product_flash_attention_backward.default: _flash_attention,
+    aten._scaled_dot_product_efficient_attention_backward.default: _efficient_attention,
+    aten._scaled_dot_product_cudnn_attention_backward.default: _cudnn_attention,
 }

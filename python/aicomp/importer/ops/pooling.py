@@ -1,15 +1,18 @@
-"""Maximum and average pooling, with fixed or adaptive windows."""
+"""Maximum and average pooling, with fixed or adaptive windows, and their gradients."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from aicomp.dialects import graph
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, full, indices, positions, where
+from aicomp.importer.array import Array, full, indices, positions, replace, where
 from aicomp.importer.ops.convolution import per_axis
+from aicomp.importer.ops.indexing import scatter_into
 from aicomp.importer.registry import Call, Results, converts, require
-from aicomp.symbolic import Shape, ceil_divide, dense_strides, dot, product
+from aicomp.symbolic import Expr, Shape, ceil_divide, dense_strides, dot, product
+
+Index = Callable[[Expr, Expr], Expr]
 
 
 def _pool(call: Call, x: Array, combiner: str, *options: Sequence[int]) -> Array:
@@ -57,14 +60,18 @@ def max_pool(
 
 
 def average_pool(rank: int, call: Call, x: Array, window: Any, strides: Any, padding: Any, *rest: Any) -> Array:
+    options = [per_axis(call, values, rank) for values in (window, strides or window, padding)]
+    return _averaged(_pool(call, x, "add", *options, (1,) * rank), x, *options, *rest)
+
+
+def _averaged(total: Array, x: Array, window: Any, strides: Any, padding: Any, *rest: Any) -> Array:
+    """Each window's value, divided by the number of its elements."""
     rounds_up, counts_padding, divisor = rest
-    window, strides, padding = (per_axis(call, values, rank) for values in (window, strides or window, padding))
-    total = _pool(call, x, "add", window, strides, padding, (1,) * rank)
     fn = "div" if x.dtype.is_float else "trunc_divide"
     if divisor is not None or (not rounds_up and (counts_padding or not any(padding))):
         return total.apply(fn, divisor or product(window))
     count = full(1, (), DType.int64)
-    for axis, size, stride, low in zip(range(x.rank - rank, x.rank), window, strides, padding, strict=True):
+    for axis, size, stride, low in zip(range(x.rank - len(window), x.rank), window, strides, padding, strict=True):
         start, margin = positions(total.shape[axis], axis, x.rank) * stride - low, low * counts_padding
         count *= (start + size).minimum(x.shape[axis] + margin) - start.maximum(-margin)
     return total.apply(fn, count.to(total.dtype))
@@ -105,7 +112,66 @@ def adaptive_max_pool(rank: int, call: Call, x: Array, _: Any) -> Results:
     )
 
 
+def _spread(shares: Array, axis: int, size: Expr, reach: int, window: Index, margin: Index) -> Array:
+    """Element `i` of the axis sums the shares `window(i, k)` for each `k` below `reach` whose `margin` is not negative."""
+    low = [reach * (other == axis) for other in range(shares.rank)]
+    padded = shares.pad(low, replace(shares.shape, axis, 2 * reach + shares.shape[axis] + size))
+    shape = replace(shares.shape, axis, size, reach)
+    near = padded.reindex(shape, lambda *i: (*i[:axis], window(*i[axis : axis + 2]) + reach, *i[axis + 2 :]))
+    is_inside = indices((size, reach, *[1] * (shares.rank - axis - 1)), lambda i, k, *_: margin(i, k)) >= 0
+    return where(is_inside, near, 0).reduce("add", [axis + 1]).reshape(replace(shares.shape, axis, size))
+
+
+def average_pool_gradient(
+    rank: int, call: Call, gradient: Array, x: Array, window: Any, strides: Any, *rest: Any
+) -> Array:
+    options = [per_axis(call, values, rank) for values in (window, strides or window, rest[0])]
+
+    def spread(shares: Array, axis: int, size: int, stride: int, low: int) -> Array:
+        return _spread(
+            shares,
+            axis,
+            x.shape[axis],
+            -(-size // stride),
+            lambda i, k: (i + low) // stride - k,
+            lambda i, k: size - 1 - (i + low) % stride - k * stride,
+        )
+
+    shares = _averaged(gradient.wide, x, *options, *rest[1:])
+    for axis, *along in zip(range(x.rank - rank, x.rank), *options, strict=True):
+        shares = spread(shares, axis, *along)
+    return shares
+
+
+def adaptive_average_pool_gradient(rank: int, call: Call, gradient: Array, x: Array) -> Array:
+    def spread(shares: Array, axis: int) -> Array:
+        size, count = x.shape[axis], call.sizes.fix(shares.shape[axis])
+        lengths = indices((count,), lambda k: ceil_divide((k + 1) * size, count) - k * size // count)
+        reach = min(count, 2 if call.sizes.holds(size - count) else ceil_divide(count, call.sizes.fix(size)) + 1)
+
+        def window(i: Expr, k: Expr) -> Expr:
+            return i * count // size + k
+
+        shares = shares / lengths.to(shares.dtype).spread(axis, x.rank)
+        return _spread(shares, axis, size, reach, window, lambda i, k: i - window(i, k) * size // count)
+
+    return reduce(spread, range(x.rank - rank, x.rank), gradient.wide)
+
+
+def max_pool_gradient(rank: int, call: Call, gradient: Array, x: Array, *rest: Any) -> Array:
+    kept, axes = x.shape[:-rank], range(x.rank - rank, x.rank)
+    places, shares = (item.reshape((*kept, item.count(axes))) for item in (rest[-1], gradient.wide))
+    return scatter_into(full(0, (*kept, x.count(axes)), shares.dtype), len(kept), places, shares, "add").reshape(
+        x.shape
+    )
+
+
 for _rank in (2, 3):
+    converts(f"avg_pool{_rank}d_backward")(partial(average_pool_gradient, _rank))
+    converts(f"_adaptive_avg_pool{_rank}d_backward")(partial(adaptive_average_pool_gradient, _rank))
+    converts(f"max_pool{_rank}d_with_indices_backward adaptive_max_pool{_rank}d_backward")(
+        partial(max_pool_gradient, _rank)
+    )
     converts(f"max_pool{_rank}d_with_indices")(partial(max_pool, _rank))
     converts(f"avg_pool{_rank}d")(partial(average_pool, _rank))
     converts(f"_adaptive_avg_pool{_rank}d")(partial(adaptive_average_pool, _rank))
