@@ -57,6 +57,11 @@ def compile(
         compiled._aicomp.options = calibrated(options, compiled._aicomp.model, calibration)
         return compiled
     _require_model(source, "compile")
+    if getattr(source, "__name__", None) == "step":
+        from aicomp.frontend.training.optimiser import CompiledStep, optimiser_behind
+
+        if optimiser := optimiser_behind(source):
+            return CompiledStep(source, optimiser, options)
     return wrap(source, calibrated(options, source, calibration))
 
 
