@@ -1,5 +1,6 @@
 """What `aicomp.compile` returns."""
 
+import contextlib
 import copy
 import functools
 import sys
@@ -16,16 +17,34 @@ from aicomp.frontend.host import OverlapError
 from aicomp.frontend.options import Options
 from aicomp.frontend.warm import MISS
 
+_CACHES = ("_aicomp_forward", "_aicomp_decoder")  # What a compiled module makes when it first needs it.
+
 
 def wrap(model: Any, options: Options) -> Any:
     model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
     if not isinstance(model, nn.Module):
         return CompiledFunction(model, options)
-    compiled: Any = object.__new__(_compiled_class(type(model)))
+    return wrap_module(model, Dispatcher(model, options), _behaviour_for(model))
+
+
+def wrap_module(model: nn.Module, dispatcher: Dispatcher, behaviour: type | None = None) -> Any:
+    compiled: Any = object.__new__(_compiled_class(type(model), behaviour or CompiledModule))
     object.__setattr__(compiled, "__dict__", vars(model))
-    object.__setattr__(compiled, "_aicomp", Dispatcher(model, options))
-    object.__setattr__(compiled, "_aicomp_forward", None)
+    object.__setattr__(compiled, "_aicomp", dispatcher)
+    for name in _CACHES:
+        object.__setattr__(compiled, name, None)
     return compiled
+
+
+def _behaviour_for(model: nn.Module) -> type:
+    """transformers is an optional dependency, and a model that comes from it has imported it."""
+    generation = sys.modules.get("transformers.generation.utils")
+    if generation and isinstance(model, generation.GenerationMixin):
+        with contextlib.suppress(ImportError):  # Its caches were different before version 4.56.
+            from aicomp.generation.model import GeneratingModule
+
+            return GeneratingModule
+    return CompiledModule
 
 
 def dispatcher_of(compiled: Any) -> Dispatcher | None:
@@ -82,7 +101,7 @@ class CompiledFunction(_Compiled):
         return f"aicomp.compile({self._aicomp.model!r})"
 
 
-class _CompiledModule(_Compiled):
+class CompiledModule(_Compiled):
     """Mixed into the module's own class. An instance shares the module's `__dict__`, so the two have the same
     weights, hooks and mode at all times, and methods such as `generate` call compiled code."""
 
@@ -118,14 +137,12 @@ class _CompiledModule(_Compiled):
         return compiled
 
 
-_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_classes: weakref.WeakValueDictionary[tuple[int, type], type] = weakref.WeakValueDictionary()
 
 
-def _compiled_class(kind: type) -> type:
-    if (compiled := _classes.get(id(kind))) is None:
-        members = {"__slots__": ("_aicomp", "_aicomp_forward"), "__module__": kind.__module__, "__doc__": kind.__doc__}
-        compiled = types.new_class(
-            kind.__name__, (_CompiledModule, kind), exec_body=lambda scope: scope.update(members)
-        )
-        _classes[id(kind)] = compiled
+def _compiled_class(kind: type, behaviour: type) -> type:
+    if (compiled := _classes.get((id(kind), behaviour))) is None:
+        members = {"__slots__": ("_aicomp", *_CACHES), "__module__": kind.__module__, "__doc__": kind.__doc__}
+        compiled = types.new_class(kind.__name__, (behaviour, kind), exec_body=lambda scope: scope.update(members))
+        _classes[id(kind), behaviour] = compiled
     return compiled

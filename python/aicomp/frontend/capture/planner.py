@@ -14,9 +14,11 @@ from aicomp import importer
 from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend import codegen, devices, private
 from aicomp.frontend.capture import fakes, precision, trials
-from aicomp.frontend.capture.partition import Part, partition
+from aicomp.frontend.capture.partition import Part, owner, partition
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
 from aicomp.frontend.capture.retrace import Traced
+from aicomp.frontend.capture.stacks import is_piece
+from aicomp.frontend.capture.usual_sizes import hint_usual_sizes
 from aicomp.frontend.capture.views import is_view
 from aicomp.frontend.capture.write_backs import mark_updates, span_of, write_backs
 from aicomp.frontend.in_place import ApartCheck, recover_aside
@@ -138,6 +140,8 @@ class _Writer:
     def render(self, value: Any) -> str:
         """Python for an argument."""
         if isinstance(value, fx.Node):
+            if is_piece(value):
+                return f"{self.render(value.args[0])}[{value.args[2]}]"
             if value not in self.names:
                 self.call(value)  # A view, which is made when it is first needed.
             return self.names[value]
@@ -243,27 +247,25 @@ class _Writer:
 
         size_list = _items(map(self.expression, sizes))
         inputs = [self.moved(node, part.device) for node in part.inputs]
-        overwritten = []
-        for position, node in enumerate(part.outputs):
-            if position in program.in_place:
-                overwritten.append(name := self.names[copies[node].all_input_nodes[0]])
-                self.names[node] = self.names[copies[node]] = name
-                self.lines.append(f"{name}_at = {name}.data_ptr()")  # This ends any sharing by copy-on-write.
+        overwritten = {node: copies[node].all_input_nodes[0] for n, node in enumerate(part.outputs) if n in program.in_place}
+        for node in part.outputs:
+            if node in overwritten:
+                self.names[node] = self.names[copies[node]] = self.render(overwritten[node])
                 continue
             layout = self.layout(node.meta["val"])
             size = node.meta["val"].numel() * node.meta["val"].element_size()
             is_large = not isinstance(size, int) or size >= devices.LARGE_BYTES  # A symbolic size may become so.
             self.lines.append(f"{self.new_name(node)} = allocate{'_large' * is_large}{number}({layout})")
         outputs = [self.names[node] for node in part.outputs]
-        known = {name: f"{name}_at" for name in overwritten}
+        known = self.addresses_for_writing(overwritten.values())
         pointers = [
-            known.get(name, f"address({name})") if position in program.read_by_main else "0"
-            for position, name in enumerate(inputs)
+            known.get(node, f"address({name})") if position in program.read_by_main else "0"
+            for position, (node, name) in enumerate(zip(part.inputs, inputs, strict=True))
         ]
         if count := len(self.weights.intersection(part.inputs)):
             self.bindings.append(f"addresses{number} = ({_items(pointers[-count:])})")
             pointers[-count:] = [f"*addresses{number}"]
-        pointers += [known.get(name, f"{name}.data_ptr()") for name in outputs]
+        pointers += [known[overwritten[n]] if n in overwritten else f"{self.names[n]}.data_ptr()" for n in part.outputs]
         entry = f"run{number}"
         if program.prepared_from:
             prepared = _items(inputs[position] for position in program.prepared_from)
@@ -276,9 +278,23 @@ class _Writer:
             f"    {recover}(status, ({size_list}), ({_items(inputs)}), ({_items(outputs)}))",
         ]
         if overwritten:
-            self.lines.append(f"torch.autograd.graph.increment_version(({_items(overwritten)}))")
+            changed = self.render(tuple(dict.fromkeys(map(owner, overwritten.values()))))
+            self.lines.append(f"{self.render(torch.autograd.graph.increment_version)}({changed})")
+
+    def addresses_for_writing(self, inputs: Collection[fx.Node]) -> dict[fx.Node, str]:
+        """Asking with `data_ptr` ends any sharing by copy-on-write."""
+        addresses = {}
+        for whole in dict.fromkeys(map(owner, inputs)):
+            addresses[whole] = f"{self.names[whole]}_at"
+            self.lines.append(f"{addresses[whole]} = {self.names[whole]}.data_ptr()")
+            if pieces := [*filter(is_piece, whole.users)]:
+                step, value = f"{self.names[whole]}_step", whole.meta["val"]
+                self.lines.append(f"{step} = {self.render(value.stride(0) * value.element_size())}")
+                addresses |= {piece: f"{addresses[whole]} + {piece.args[2]} * {step}" for piece in pieces}
+        return addresses
 
     def compile(self, part: Part, module: Any, sizes: list[Any], target: Target, seconds: float) -> CompiledPart:
+        hint_usual_sizes(module, sizes, self.planner.examples)
         options, text, tuned = self.planner.options, codegen.text_of(module), None
         hints = tuple(fakes.example_value(size, (node.meta["val"] for node in self.traced.inputs)) for size in sizes)
         if seconds and isinstance(target, CpuTarget):

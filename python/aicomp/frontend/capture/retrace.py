@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from aicomp.frontend import private
 from aicomp.frontend.capture import control, fakes
 from aicomp.frontend.capture.recorder import Recorder, UntraceableError
+from aicomp.frontend.capture.stacks import Stacks
 
 _TORCH = str(Path(torch.__file__).parent)
 
@@ -65,13 +66,17 @@ def retrace(module: fx.GraphModule, inputs_overlap: bool = False) -> Traced:
     return traced
 
 
-def _trace(module: fx.GraphModule, examples: Sequence[Any], inputs_overlap: bool) -> Traced:
+def _trace(module: fx.GraphModule, examples: Sequence[Any], inputs_overlap: bool, may_split: bool = True) -> Traced:
     recorder = Recorder(inputs_overlap)
     values = [example.detach() if isinstance(example, Tensor) else example for example in examples]
     inputs = [recorder.add_input(value) for value in values]
-    outputs = _Interpreter(module, recorder).run(*values)
+    stacks = Stacks(recorder, zip(placeholders(module), inputs, strict=True) if may_split and not inputs_overlap else ())
+    outputs = _Interpreter(module, recorder).run(*values, initial_env=dict(stacks.results))
     graph = recorder.finish(outputs if isinstance(outputs, (tuple, list)) else [outputs])
-    return Traced(graph, inputs, tuple(index for index, node in enumerate(inputs) if node in recorder.written_inputs))
+    if not stacks.are_written():
+        return _trace(module, examples, inputs_overlap, may_split=False)
+    written = stacks.rejoin()
+    return Traced(graph, inputs, tuple(index for index, node in enumerate(inputs) if node in written))
 
 
 class _Interpreter(fx.Interpreter):

@@ -1,5 +1,6 @@
 """Finds the copies to a graph's inputs that a part could spare, by writing its results there itself."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -10,23 +11,31 @@ from torch import Tensor, fx
 from aicomp.dialects.types import set_attributes
 from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.partition import Part, owner
+from aicomp.frontend.capture.stacks import is_piece
 from aicomp.frontend.capture.views import is_view
 
 
 def write_backs(part: Part, following: Sequence[Part | fx.Node]) -> dict[fx.Node, fx.Node]:
     """For each such result, the step that copies it. Their destinations join the part's inputs."""
     copies: Any = [*takewhile(lambda step: getattr(step, "target", None) is torch.ops.aten.copy_.default, following)]
-    seen_otherwise = {owner(node) for node in part.inputs if is_view(node.target)}
-    seen_otherwise |= {owner(node) for copy in copies for node in copy.all_input_nodes[1:]}
-    destinations = [owner(copy.args[0]) for copy in copies]
+    seen_otherwise = {_memory(node) for node in part.inputs if _memory(node) is not node}
+    seen_otherwise |= {_memory(node) for copy in copies for node in copy.all_input_nodes[1:]}
+    destinations = Counter(_memory(copy.args[0]) for copy in copies)
     found = {
         value: copy
         for copy, (input, value, *_) in ((copy, copy.args) for copy in copies)
-        if input.op == "placeholder" and input not in seen_otherwise and destinations.count(input) == 1
+        if owner(input).op == "placeholder" and input not in seen_otherwise and destinations[input] == 1
         if value in part.outputs and _stays_inside(value, part, copy) and _fits(value.meta["val"], input.meta["val"])
     }
     part.inputs |= dict.fromkeys(copy.args[0] for copy in found.values())
     return found
+
+
+def _memory(node: fx.Node) -> fx.Node:
+    """Like `owner`, but each piece of a stack counts apart."""
+    while is_view(node.target) and not is_piece(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _stays_inside(node: fx.Node, part: Part, copy: fx.Node) -> bool:

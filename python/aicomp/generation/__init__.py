@@ -1,0 +1,1 @@
+"""Text generation with transformers' models. It is imported only when one of those is compiled."""
