@@ -47,14 +47,11 @@ class Dataflow:
         # What depends on nothing but weights can be computed ahead of the calls.
         self.constants = set(self.weights)
         self.prepares = is_enabled(module, "split-prepare")
-        if self.prepares:
-            for generic in self.generics:
-                if (
-                    generic.result not in self.results
-                    and _is_static(generic.nest)
-                    and self.constants >= {*generic.inputs}
-                ):
-                    self.constants.add(generic.result)
+        steady = {generic.operation: generic.inputs for generic in self.generics if _is_static(generic.nest)}
+        steady |= {op: list(op.operands) for op in others if _is_static_line(op)}
+        for op in operations(function.entry_block) if self.prepares else ():
+            if op in steady and op.result not in self.results and self.constants >= {*steady[op]}:
+                self.constants.add(op.result)
 
     def measure(self, size: Expr) -> int:
         """A size, in the call that is being compiled."""
@@ -76,6 +73,12 @@ def captured_values(op: ir.Operation) -> Sequence[ir.Value]:
                 used.update((value, None) for value in captured_values(inner) if value not in inside)
                 inside.update(inner.results)
     return list(used)
+
+
+def _is_static_line(op: ir.Operation) -> bool:
+    """Whether it is a scan or a scatter that cannot fail, of a fixed size."""
+    is_safe = op.name == "graph.scan" or (op.name == "graph.scatter" and get_attribute(op, "in_range"))
+    return bool(is_safe) and not symbol_count(type_of(op.result).shape)
 
 
 def _is_tensor(value: ir.Value) -> bool:
