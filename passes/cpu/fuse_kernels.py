@@ -101,7 +101,7 @@ class Fuser:
             return "a contraction ends a kernel"
         together = self._schedule(members)
         ratio = together[0].cycles / sum(part.schedules[0].cycles for part in parts)
-        gains = ratio <= BENEFIT_OF_DOUBT or not self.is_joint
+        gains = ratio <= BENEFIT_OF_DOUBT or not self.is_joint or "stage" in group.members[-1].attributes
         if not self.decisions.choose(
             partial(_key, "fuse", members), [gains, not gains][: 1 + (abs(ratio - 1) < CLOSE_CALL)]
         ):

@@ -12,6 +12,7 @@ from aicomp.passes.cpu.assign_layouts import assign_layouts
 from aicomp.passes.cpu.build_entry import build_entry
 from aicomp.passes.cpu.choose_lanes import choose_lanes
 from aicomp.passes.cpu.find_updates import find_updates
+from aicomp.passes.cpu.flatten_pixels import flatten_pixels
 from aicomp.passes.cpu.fuse_kernels import fuse_kernels
 from aicomp.passes.cpu.order_updates import order_updates
 from aicomp.passes.cpu.pack_factors import pack_factors
@@ -48,6 +49,7 @@ STAGES: dict[str, list[Pass]] = {
         winograd,
         graph_to_linalg,
         fuse_elementwise,
+        flatten_pixels,
         pack_factors,
         read_words_in_place,
         split_groups,

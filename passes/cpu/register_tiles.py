@@ -22,7 +22,7 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import get_attribute
 from aicomp.passes.cpu.vectors import NO_LANES, is_broadcast, lane_count, lane_pattern, minor_axis
 from aicomp.passes.lower.work import SIMPLE, work
-from aicomp.symbolic import CACHE_SIZE, Expr
+from aicomp.symbolic import CACHE_SIZE, Expr, Variable
 from aicomp.target import CpuTarget
 
 LOAD = 0.5  # Cycles: two loads start in each.
@@ -38,10 +38,17 @@ UNPACKING = 0.6  # Some of the shifts and conversions that make a factor run bes
 DOT_FORM = 1.4  # With lanes along the reduction, both factors stream from the L2 cache.
 MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
 ALIASED_ROWS = 8  # Rows a multiple of 4 KiB apart fall into one set of the L1 cache, which has at least 8 ways.
+SCATTERED_ROWS = 8  # Rows at uneven distances take an address register each.
 STENCIL_ROWS, STENCIL_WORK = 4, 30  # With more cycles of arithmetic than that, the loads hardly matter.
 LIGHT_ACCUMULATORS = 8  # Enough to hide the latency, where there is no reuse to be had from more.
 
 Tile = tuple[int, ...]
+
+
+def _is_scattered(load: Scalar, rows: Variable) -> bool:
+    """Whether a window slides over rows that were several axes."""
+    divided = [position for position in load.data.index if position.stride(rows) is None]
+    return any(len(position.variables) > 1 or position.terms.get((rows,), 1) > 1 for position in divided)
 
 
 def shuffle_cycles(pattern: Sequence[int], registers: float) -> float:
@@ -227,6 +234,8 @@ class Vectorised:
             source = nest.operands[load.data.operand]
             if axis in nest.axes_of(load) and source.rank == 2 and source.shape[1] * source.dtype.bytes % 4096 == 0:
                 most = ALIASED_ROWS
+            if nest.factors and _is_scattered(load, nest.loops[axis]):
+                most = SCATTERED_ROWS
         return range(1, 1 + min(most, int(nest.extents[axis]) if nest.extents[axis].is_constant else ALIASED_ROWS))
 
 

@@ -117,6 +117,8 @@ class Planner:
 
     def _should_inline(self, generic: Generic, sites: list[Site]) -> bool:
         nest, cone, flow = generic.nest, self.cones[generic], self.flow
+        if "aicomp.stage" in generic.operation.attributes:  # It is a copy on purpose.
+            return False
         if nest.is_view:
             return True
         if any(site.is_indirect for site in sites):
