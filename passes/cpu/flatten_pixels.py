@@ -22,7 +22,9 @@ from aicomp.dialects.linalg import Generic, write_nest
 from aicomp.dialects.nest import Nest, Reduction, loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Tensor, loop_index, symbol_count
+from aicomp.passes.cpu.choose_lanes import TRANSPOSE
 from aicomp.passes.cpu.register_tiles import Vectorised, best_tiles
+from aicomp.passes.cpu.vectors import lane_count
 from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.fuse_elementwise import fuse_elementwise
@@ -30,6 +32,7 @@ from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.symbolic import CACHE_SIZE, Shape, dense_strides, dot, product, unflatten
 from aicomp.target import CpuTarget
 
+UNALIGNED = 2.5  # The rows of the columns are not whole vectors, so each store touches two lines.
 GAIN = 1.15  # Either must win by this much, since it fuses less well with its neighbours.
 
 
@@ -77,11 +80,15 @@ def _algorithms(nest: Nest, target: CpuTarget, hints: tuple[int, ...]) -> dict[s
         return {"direct": None}
     contraction, columns = _with_columns(nest, loads[0])
     options: dict[str, Algorithm | None] = {"direct": None}
-    costs = {"direct": min(cycles(nest, axis) for axis, extent in enumerate(nest.extents) if extent != 1)}
+    # Images come with their channels or their rows contiguous, and any other lanes need them transposed.
+    elements = (nest.type.size + nest.operands[loads[0].data.operand].size).evaluate(hints)
+    transposing, usual = TRANSPOSE * elements / lane_count(target), (1, nest.type.rank - 1, len(nest.extents) - 1)
+    loops = [axis for axis, extent in enumerate(nest.extents) if extent != 1]
+    costs = {"direct": min(cycles(nest, axis) + transposing * (axis not in usual) for axis in loops)}
     options["indirect"] = Algorithm(flat := _flatten(nest, image), 1)
     costs["indirect"] = GAIN * cycles(flat, 1) if nest.type.shape[1] != 1 else math.inf
     options["im2col"] = Algorithm(flat := _flatten(contraction, image), 2, columns)
-    costs["im2col"] = GAIN * (cycles(flat, 2) + cycles(columns, columns.type.rank - 1))
+    costs["im2col"] = GAIN * (cycles(flat, 2) + UNALIGNED * cycles(columns, columns.type.rank - 1))
     return {name: options[name] for name in sorted(costs, key=costs.__getitem__) if costs[name] < math.inf}
 
 
