@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         add("-i", "--input", action="append", default=[], metavar="[NAME=]VALUE", help=inputs)
         add("--size", action="append", default=[], metavar="NAME=N", help="the value of a named size (default: 1)")
         add("--threads", type=_positive, help="default: one for each core")
+        add("--library", action="append", default=[], metavar="FILE", help="one with a saved model's own kernels")
         add("--traceback", action="store_true", help="show where in Python an error arose")
         if name == "bench":
             add("--engines", type=_names, help="with commas, such as aicomp,eager (default: all that are installed)")
@@ -51,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
         settings = [
             add("--target", help="a processor, such as cpu:x86-64-v3 or cpu:neoverse-n1 (default: this one)"),
             add("--weights", metavar="FORMAT", help="store weights in fewer bits, such as int8"),
+            add("--group-size", type=_positive, metavar="N", help="how many of those weights share a scale"),
+            add("--activations", metavar="FORMAT", help="int8 rounds the inputs of products too"),
             add("--disable", type=_names, metavar="NAMES", help="optimisations to leave out, with commas"),
             add("--tune", type=float, metavar="SECONDS", help="search for a faster schedule"),
             add("--schedule", type=Path, metavar="FILE", help="a tuned schedule, as JSON"),
@@ -77,7 +80,7 @@ class _SavedSession:
         if options.command == "build" or any(getattr(options, name) is not None for name in options.settings):
             raise ValueError(f"{options.model} is compiled already: start from its source to compile it in another way")
         start = time.perf_counter()
-        self._model = aicomp.load(options.model, threads=options.threads)
+        self._model = aicomp.load(options.model, threads=options.threads, libraries=options.library)
         self._load_seconds, signatures = time.perf_counter() - start, self._model.signatures
         # The last takes the most sizes.
         arguments = signatures[-1 if options.size else 0].items()
@@ -136,7 +139,7 @@ def _run(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], output: Pat
     if output:
         with replacing(output) as file:
             if output.suffix == ".npy":
-                np.save(file, *arrays.values())
+                np.save(file, next(iter(arrays.values())))
             else:
                 np.savez(file, **arrays)  # type: ignore[arg-type]
 

@@ -1,4 +1,4 @@
-"""aicomp and its peers. Each takes a module, or the path of an ONNX file, and gives a function that runs it on the inputs."""
+"""aicomp and its peers. Each takes a module or an ONNX file, and gives a function that runs it on the inputs."""
 
 import importlib.util
 import os

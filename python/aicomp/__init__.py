@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from aicomp.explaining import explain
     from aicomp.explaining.checking import check
     from aicomp.explaining.profiler import profile_kernels
+    from aicomp.extending import register_kernel, register_pass
     from aicomp.runtime.saved import load
     from aicomp.runtime.saved_file import LoadError
     from aicomp.saving import save
@@ -29,10 +30,13 @@ __all__ = [
     "load",
     "lower",
     "profile_kernels",
+    "register_kernel",
+    "register_pass",
     "save",
 ]
 _HOMES = {
     **dict.fromkeys(["compile", "lower", "FallbackWarning"], "api"),
+    **dict.fromkeys(["register_kernel", "register_pass"], "extending"),
     "explain": "explaining",
     "check": "explaining.checking",
     "profile_kernels": "explaining.profiler",

@@ -1,5 +1,8 @@
 """The kernels and passes that users have added, which the compiler, the runtime and the disk cache all consult."""
 
+import ctypes
+import itertools
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,19 +16,29 @@ class UsersPass:
     is_before: bool
 
 
-@dataclass(frozen=True, eq=False)
-class UsersKernel:
-    function: Any  # A ctypes function.
-    facts: str  # All that the code which calls it depends on.
-
-
 PASSES: list[UsersPass] = []
-KERNELS: dict[str, UsersKernel] = {}  # By the symbol that compiled code calls.
+KERNELS: dict[str, str] = {}  # For each operator that has one, all that the code which calls it depends on.
+FUNCTIONS: dict[str, Any] = {}  # The ctypes function behind each symbol. Code may be linked at any time, so all stay.
 
 
 def fingerprint() -> list[tuple[str, str]]:
     """Code reaches a kernel through its symbol, so what the function does is no part of this."""
-    return sorted((symbol, kernel.facts) for symbol, kernel in KERNELS.items())
+    return sorted(KERNELS.items())
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def symbol_for(name: str, function: Any) -> str:
+    """The function's name in C, with a dot and a number if another has had that name."""
+    symbols = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    return next(s for s in symbols if address_of(FUNCTIONS.setdefault(s, function)) == address_of(function))
+
+
+def symbols_in(graph: str) -> dict[str, str]:
+    """The users' functions that the text of a module calls: each one's symbol, and its name in C."""
+    return {symbol: symbol.partition(".")[0] for symbol in re.findall(r'aicomp\.symbol = "([^"]+)"', graph)}
 
 
 class Registration:

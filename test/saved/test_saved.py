@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -168,13 +170,90 @@ def test_the_weights_are_those_at_the_time_of_saving(tmp_path):
     same(loaded(x), expected)
 
 
+def test_a_schedule_is_kept(tmp_path):
+    model, x = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 32)).eval(), torch.randn(24, 64)
+    tiles = lambda fast: [kernel.schedule for kernel in aicomp.explain(fast, x).kernels]
+    offered = re.findall(
+        r'"(tile 0 of [^"]*)" = \[array<.*?>, array<i64: (.*?)>', aicomp.lower(model, (x,), schedule={})
+    )
+    schedule = {key: json.loads(f"[{tile}]") for key, tile in offered}
+    loaded = saved(model, tmp_path / "m", (x,), schedule=schedule)
+    assert tiles(loaded) == tiles(aicomp.compile(model, schedule=schedule)) != tiles(aicomp.compile(model))
+    same(loaded(x), model(x))
+
+
+def test_a_tuned_schedule_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("aicomp.tuning._time_ratio", lambda trial, best: 0.5)  # Every trial wins.
+    monkeypatch.setattr("aicomp.tuning._helpful", lambda changes, best, trial: changes)
+    fast, x = aicomp.compile(nn.Linear(64, 256).eval(), tune=1), torch.randn(24, 64)
+    fast(x)
+    aicomp.save(fast, tmp_path / "m")
+    ours, theirs = (aicomp.explain(model, x).kernels for model in (aicomp.load(tmp_path / "m"), fast))
+    assert [kernel.schedule for kernel in ours] == [kernel.schedule for kernel in theirs]
+
+
+@pytest.mark.parametrize(
+    ("options", "share"), [({"weights": "int8"}, 0.3), ({"weights": "int4"}, 0.22), ({"activations": "int8"}, 0.3)]
+)
+def test_quantised_weights_are_stored_small(tmp_path, options, share):
+    model = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 512)).eval()
+    fast, calls = aicomp.compile(model, **options), [torch.randint(300, (length,)) for length in (5, 7)]
+    expected = [fast(ids) for ids in calls]
+    aicomp.save(fast, tmp_path / "m")
+    stored = [array for name, array in safetensors.torch.load_file(tmp_path / "m").items() if ".code." not in name]
+    assert sum(array.nbytes for array in stored) < share * sum(weight.nbytes for weight in model.parameters())
+    for ids, result in zip(calls, expected, strict=True):
+        same(aicomp.load(tmp_path / "m")(ids), result)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.arange(4.0))
+
+    def forward(self, cache, position, row):
+        cache.index_copy_(0, position, row[None] + self.total.add_(row))
+        return cache.sum(0), self.total
+
+
+def test_arguments_and_buffers_are_written_to(tmp_path):
+    arguments = torch.zeros(6, 4), torch.tensor([2]), torch.ones(4)
+    loaded, eager = saved(model := Stateful().eval(), tmp_path / "m", arguments), Stateful()
+    eager.load_state_dict(model.state_dict())
+    for ours in (np.zeros((6, 4), np.float32), np.zeros((4, 6), np.float32).T, torch.zeros(6, 4)):
+        theirs, rest = torch.zeros(6, 4), (torch.tensor([3]), torch.randn(4))
+        for actual, expected in zip(loaded(ours, *rest), eager(theirs, *rest), strict=True):
+            same(actual, expected)
+        same(np.asarray(ours), theirs)
+    with pytest.raises(IndexError):
+        loaded(ours, torch.tensor([6]), torch.ones(4))
+    same(loaded(ours, *rest)[1], eager(theirs, *rest)[1])
+    with pytest.raises(ValueError, match="cache, which must not share memory with row"):
+        loaded(ours, rest[0], ours[0])
+    with pytest.raises(ValueError, match="cache, which is read-only"):
+        loaded(np.broadcast_to(np.float32(0), (6, 4)), *rest)
+
+
+def test_branches_and_loops(tmp_path):
+    def settle(x):
+        def step(count, x):
+            return count + 1, torch.cond(x.sum() > 0, lambda x: x / 2, lambda x: x / -3, (x,))
+
+        count, rest = torch.while_loop(lambda count, x: x.abs().max() > 0.01, step, (torch.tensor(0), x))
+        x.copy_(rest)
+        return count
+
+    loaded, ours = saved(settle, tmp_path / "m", (torch.ones(5),)), -np.arange(5, dtype=np.float32)
+    assert loaded(ours) == 9
+    same(ours, torch.arange(5) / 3 / 2**8)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x: x.digamma(), r"needs PyTorch for aten\.digamma"),
         (lambda x: x + torch.rand(3), r"needs PyTorch for aten\.rand"),
         (lambda x: x + 1 if x.sum() > 0 else x, "needs PyTorch"),
-        (lambda x: x.add_(1) * 2, "writes to its arguments"),
         (lambda x: x.bfloat16(), "NumPy has no bfloat16"),
     ],
 )
@@ -224,11 +303,21 @@ def test_a_file_for_another_release_or_processor(network, tmp_path, change, mess
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_file_of_each_format_still_runs(version):
     x = np.arange(10, dtype=np.float32).reshape(5, 2)
-    result = aicomp.load(HERE / f"format-{version}.aicomp")(x)
-    np.testing.assert_allclose(result, x @ np.array([[1, 2, 3], [4, 5, 6]]) + np.exp([0, 1, 2]), rtol=1e-6)
+    loaded, expected = aicomp.load(HERE / f"format-{version}.aicomp"), x @ [[1, 2, 3], [4, 5, 6]] + np.exp([0, 1, 2])
+    np.testing.assert_allclose(loaded(x), expected, rtol=1e-6)
+    np.testing.assert_allclose(loaded(x), expected * min(version, 2), rtol=1e-6)  # Since format 2, it counts its calls.
 
 
-if __name__ == "__main__":  # Writes the file of the present format.
-    weight, bias = torch.tensor([[1.0, 2, 3], [4, 5, 6]]), torch.arange(3.0)
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = torch.tensor([[1.0, 2, 3], [4, 5, 6]]), torch.arange(3.0)
+        self.register_buffer("calls", torch.tensor(-2.0))
+
+    def forward(self, x):
+        return (x @ self.weight + self.bias.exp()) * self.calls.add_(1)
+
+
+if __name__ == "__main__":  # Writes the file of a new format. One that has been released stays as it is.
     calls = [(torch.ones(rows, 2),) for rows in (2, 3)]
-    saved(lambda x: x @ weight + bias.exp(), HERE / f"format-{FORMAT}.aicomp", *calls, target="cpu:x86-64")
+    saved(Counting().eval(), HERE / f"format-{FORMAT}.aicomp", *calls, target="cpu:x86-64")

@@ -51,7 +51,7 @@ def check(compiled: Callable[..., Any], /, *args: Any, tolerance: float | None =
         for number, pair in enumerate(zip(tensors_in(ours), tensors_in(theirs), strict=True)):
             if fault := _fault(*pair, tolerance):
                 with _taken_back(model), torch.no_grad(), dynamo.tracing_settings():
-                    place, kernel = _locate(dispatcher, (model, *spare), tolerance)
+                    place, kernel = _locate(dispatcher, (model, spare[0], spare[1]), tolerance)
                 raise MismatchError(f"{noun} {number}, {describe(pair[1])}, {fault}.\n{place}", kernel)
     return result
 

@@ -28,7 +28,7 @@ def page_for(report: Report) -> str:
 
 def _data(report: Report) -> dict[str, Any]:
     pairs = zip(report.kernels, report.seconds, strict=True)
-    blank = {"function": None, "ops": [], "inputs": []}
+    blank: dict[str, Any] = {"function": None, "ops": [], "inputs": []}
     kernels = [dataclasses.asdict(kernel) | blank | {"seconds": seconds} for kernel, seconds in pairs]
     data: dict[str, Any] = {"kernels": kernels, "ops": [], "allocations": [], "functions": []}
     first = base = 0

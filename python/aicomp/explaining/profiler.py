@@ -35,10 +35,12 @@ def profile_kernels() -> Iterator[None]:
 
     def announce(kernels: Sequence[Kernel], ticks: Sequence[int]) -> None:
         start = time.time_ns() / 1e3 - sum(ticks) * microseconds
-        for kernel, spent in zip(kernels, ticks, strict=True) if torch.autograd._profiler_enabled() else ():
+        for kernel, spent in zip(kernels, ticks, strict=True) if torch._C._autograd._profiler_enabled() else ():
             if spent:
                 operations = ", ".join(name.removeprefix("aten.") for name in kernel.operations)
-                report(round(start), round(start := start + spent * microseconds), f"aicomp::{kernel.name} ({operations})")
+                report(
+                    round(start), round(start := start + spent * microseconds), f"aicomp::{kernel.name} ({operations})"
+                )
 
     with watching_kernels(announce):
         yield
@@ -47,7 +49,7 @@ def profile_kernels() -> Iterator[None]:
 @cache
 def _reporter() -> Callable[[int, int, str], None]:
     try:
-        function = ctypes.PyDLL(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")[_REPORT]
+        function = ctypes.PyDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))[_REPORT]
     except (OSError, AttributeError):
         raise UnsupportedError("this build of PyTorch cannot be told of kernels: use aicomp.explain") from None
     function.argtypes = (*[ctypes.c_int64] * 3, ctypes.c_uint8, *[ctypes.POINTER(_String)] * 2)

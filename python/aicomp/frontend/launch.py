@@ -89,6 +89,8 @@ class Launcher:
             raise OutOfRangeError("index out of range in self")
         if status == Status.DIVISION_BY_ZERO:
             raise RuntimeError("ZeroDivisionError")
+        if status == Status.KERNEL_FAILED:
+            raise RuntimeError("a kernel from aicomp.register_kernel returned a failure")
         if status != Status.NOT_FINITE or "winograd" in self._part.disable:
             raise RuntimeError(f"compiled code failed with status {status}")
         exact = self._exact

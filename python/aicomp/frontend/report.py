@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 PYTHON = "Python code"  # The operation of a graph break.
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # In a name, they could steer a terminal.
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+)  # In a name, they could steer a terminal.
 _MOST_COSTLIEST = 8
 _LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, __file__))
 
@@ -118,7 +120,9 @@ class Report:
         schedule = {key: choice for report in reports for key, choice in report.schedule.items()}
         seconds = [spent for report in reports for spent in report.seconds]
         parts = [part for report in reports for part in report.parts]
-        return cls(kernels, fallbacks, sum(report.workspace_bytes for report in reports), schedule, [], seconds, 1, parts)
+        return cls(
+            kernels, fallbacks, sum(report.workspace_bytes for report in reports), schedule, [], seconds, 1, parts
+        )
 
     def __str__(self) -> str:
         if not (self.history or self.fallbacks or self.kernels):

@@ -11,13 +11,14 @@ import itertools
 import mmap
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from aicomp import extensions
 from aicomp.runtime.program import Kernel, Program
 
 ENTRY_POINTS = ("main", "prepare")
@@ -127,14 +128,21 @@ class Executable:
     """A loaded program and its prepared memory. Any number of threads may call it at once; each holds no GIL.
 
     It keeps its workspaces, unless `borrow(size)` gives one, with an `address` and a `size`, for the length of a call.
+    `functions` has the users' kernels, by symbol.
     """
 
     def __init__(
-        self, program: Program, parallel: int | None = None, borrow: Callable[[int], Any] | None = None
+        self,
+        program: Program,
+        parallel: int | None = None,
+        borrow: Callable[[int], Any] | None = None,
+        functions: Mapping[str, Any] = extensions.FUNCTIONS,
     ) -> None:
         self._parallel, self._borrow = parallel or _openmp()["parallel"], borrow
         names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
         builder = llvm.JITLibraryBuilder().add_object_img(program.code)
+        for symbol, function in functions.items():
+            builder.import_symbol(symbol, extensions.address_of(function))
         self._library = link(builder, *names)
         self.program, self._prepared, self._idle = program, Block(program.prepared_bytes), [Block(0)]
         words = program.size_count + program.input_count

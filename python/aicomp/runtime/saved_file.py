@@ -13,7 +13,7 @@ import numpy as np
 
 from aicomp.runtime.cpu import Block
 
-FORMAT = 1  # It changes with the manifest, with `Program`, and with the way that code is called.
+FORMAT = 2  # It changes with the manifest, with `Program`, and with the way that code is called.
 ALIGNMENT = 64
 _MOST_HEADER_BYTES = 100_000_000  # The limit that safetensors sets.
 
@@ -49,9 +49,8 @@ class SavedFile:
                 version = int(metadata["aicomp.format"])
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise LoadError(f"{path} is not a model that aicomp.save wrote, or is damaged") from None
-            if version != FORMAT:
-                remedy = "upgrade aicomp" if version > FORMAT else "save it again"
-                raise LoadError(f"{path} has format {version}, and this aicomp reads format {FORMAT}: {remedy}")
+            if version > FORMAT:
+                raise LoadError(f"{path} has format {version}, and this aicomp reads up to {FORMAT}: upgrade aicomp")
             try:
                 self.blobs = self._read(file, header)
                 text = metadata["aicomp.manifest"]
@@ -61,6 +60,8 @@ class SavedFile:
         if not is_sound:
             raise LoadError(f"{path} is damaged: its contents do not match their checksum")
         self.manifest: dict[str, Any] = json.loads(text)
+        if version < 2:  # Its models wrote to no input, and called no function of a user's.
+            self.manifest["entries"] = [entry | {"updates": [], "functions": {}} for entry in self.manifest["entries"]]
         _require_processor(path, self.manifest["processor"])
 
     def _read(self, file: Any, header: Mapping[str, Any]) -> dict[str, np.ndarray]:

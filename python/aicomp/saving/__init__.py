@@ -15,6 +15,7 @@ from aicomp.frontend import codegen
 from aicomp.frontend.examples import Example
 from aicomp.frontend.module import dispatcher_of
 from aicomp.frontend.options import Options
+from aicomp.runtime.program import Program
 from aicomp.runtime.saved_file import FORMAT, checksum
 from aicomp.saving.objects import write_object
 from aicomp.saving.processors import requirements
@@ -57,7 +58,7 @@ def save_calls(
     if not isinstance(target := parse_target(options.target or "cpu", torch.get_num_threads()), CpuTarget):
         raise refusal(f"only CPU models can be saved, and its target is {target.name}")
     schedule = json.loads(options.schedule or "{}") | dict(tuned or {})
-    traced = trace_model(model, examples)
+    traced = trace_model(model, examples, options)
     versions = [versions_of(entry.graph, options.disable, schedule) for entry in traced.entries]
     (write_object if path.suffix == ".o" else _write_model)(path, traced, versions, target)
 
@@ -71,10 +72,16 @@ def _write_model(path: Path, traced: TracedModel, versions: list[list[Version]],
         programs = []
         for code, program in {program.code: program for program in generated}.items():
             tensors[name := f"aicomp.code.{len(tensors)}"] = torch.frombuffer(bytearray(code), dtype=torch.uint8)
-            programs.append({"code": name, "facts": program.to_json()})
+            programs.append({"code": name, "facts": _without_folders(program).to_json()})
         entries.append(entry.signature | {"programs": programs})
     manifest = json.dumps({"processor": requirements(target), "names": traced.names, "entries": entries})
     blobs = [tensors[name].reshape(-1).view(torch.uint8).numpy() for name in sorted(tensors)]
     metadata = {"aicomp.format": str(FORMAT), "aicomp.manifest": manifest, "aicomp.checksum": checksum(manifest, blobs)}
     with replacing(path) as file:
         file.write(safetensors.torch.save(tensors, metadata))
+
+
+def _without_folders(program: Program) -> Program:
+    """The file goes to other people, so its kernels name their source files and no more."""
+    kernels = [dataclasses.replace(k, sources=tuple(map(os.path.basename, k.sources))) for k in program.kernels]
+    return dataclasses.replace(program, kernels=tuple(kernels))

@@ -1,5 +1,6 @@
 """The C header of a model's object file. It chooses among the kinds of call, as `runtime/saved.py` does."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -71,15 +72,16 @@ def header_for(
         _case(signature, shapes, inputs, offsets) | {"programs": listed}
         for signature, listed in zip(signatures, programs, strict=True)
     ]
-    arguments = signatures[0]["arguments"]
+    arguments, written = signatures[0]["arguments"], {name for case in cases for name in case["written"]}
+    types = {name: "const " * (inputs[name] not in written) + _type(arguments[name]) for name in tensors}
     template = Path(__file__).with_name("header.h.jinja").read_text(encoding="utf-8")
     return jinja2.Template(template, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True).render(
         prefix=prefix,
         target=target,
         statuses=list(Status),
         sizes=list(sizes.values()),
-        inputs=[(_type(arguments[name]), inputs[name], shapes[name]) for name in tensors],
-        outputs=[_type(output) for output in signatures[0]["outputs"]],
+        inputs=[(types[name], inputs[name], shapes[name]) for name in tensors],
+        outputs=[_type(output) for output in _returned(signatures[0])],
         cases=cases,
     )
 
@@ -92,17 +94,28 @@ def _case(
     symbols = {formula: parameter for formula, parameter in axes if isinstance(formula, str)}
     tests = [_expression(condition, symbols) for condition in signature["conditions"]]
     tests += [f"{size} == {wanted}" for formula, size in axes if (wanted := _expression(formula, symbols)) != size]
+    addresses = [inputs[name] for name in signature["inputs"]]
+    addresses += [f"(weights+{offsets[name]})" if name else "0" for name in signature["weights"]]
+    updates, numbers = dict(signature["updates"]), itertools.count()
+    results = [
+        addresses[updates[n]] if n in updates else f"out{next(numbers)}" for n in range(len(signature["outputs"]))
+    ]
     return {
         "test": " && ".join(dict.fromkeys(tests)) or "true",
         "sizes": [_expression(size, symbols) for size in signature["sizes"]],
-        "inputs": [inputs[name] for name in signature["inputs"]],
-        "weights": [offsets[name] for name in signature["weights"]],
-        "shapes": [[_expression(size, symbols) for size in output["shape"]] for output in signature["outputs"]],
+        "addresses": [*addresses, *results],
+        "written": [addresses[input] for input in updates.values()],
+        "shapes": [[_expression(size, symbols) for size in output["shape"]] for output in _returned(signature)],
     }
 
 
+def _returned(signature: Mapping[str, Any]) -> list[Any]:
+    """The outputs that are not new values of inputs."""
+    return [output for number, output in enumerate(signature["outputs"]) if number not in dict(signature["updates"])]
+
+
 def _outline(signature: Mapping[str, Any]) -> list[Any]:
-    ports = [*signature["arguments"].items(), *enumerate(signature["outputs"])]
+    ports = [*signature["arguments"].items(), *enumerate(_returned(signature))]
     return [(name, port["dtype"], len(port["shape"])) if "shape" in port else (name, port) for name, port in ports]
 
 

@@ -16,7 +16,7 @@ from aicomp.runtime.saved_file import ALIGNMENT
 from aicomp.runtime.threads import PLAIN_THREADS
 from aicomp.saving.headers import Compiled, header_for, identifier
 from aicomp.saving.signatures import refusal
-from aicomp.saving.tracing import TracedModel
+from aicomp.saving.tracing import Entry, TracedModel
 from aicomp.saving.versions import Version
 from aicomp.target import CpuTarget
 
@@ -35,7 +35,9 @@ def write_object(path: Path, traced: TracedModel, versions: list[list[Version]],
     mark, context = uuid.uuid4().hex, llvm.create_context()
     zeros = f"[{end - len(mark)} x i8]"
     layout, value = f"<{{[{len(mark)} x i8], {zeros}}}>", f'<{{[{len(mark)} x i8] c"{mark}", {zeros} zeroinitializer}}>'
-    whole = llvm.parse_assembly(f"{PLAIN_THREADS}\n@weights = constant {layout} {value}, align {ALIGNMENT}", context)
+    has_state = any(n >= len(it.signature["inputs"]) for it in traced.entries for _, n in it.signature["updates"])
+    kind = "global" if has_state else "constant"
+    whole = llvm.parse_assembly(f"{PLAIN_THREADS}\n@weights = {kind} {layout} {value}, align {ALIGNMENT}", context)
     whole.get_function("parallel").name = f"{prefix}_parallel"
     whole.get_global_variable("weights").name = f"{prefix}_weights"
     machine = machine_code.machine_for(target)
@@ -46,7 +48,7 @@ def write_object(path: Path, traced: TracedModel, versions: list[list[Version]],
         programs.append([])
         for version in choices:
             number = sum(map(len, programs))
-            code, compiled = _compile(entry.graph, target, version, prefix, number)
+            code, compiled = _compile(entry, target, version, prefix, number)
             whole.link_in(llvm.parse_bitcode(code.as_bitcode(), context))
             programs[-1].append(compiled)
     header = header_for(prefix, traced.entries, programs, offsets, target)
@@ -61,11 +63,15 @@ def write_object(path: Path, traced: TracedModel, versions: list[list[Version]],
         header_file.write(header.encode())
 
 
-def _compile(graph: str, target: CpuTarget, version: Version, prefix: str, number: int) -> tuple[Any, Compiled]:
-    module = parse_module(graph)
+def _compile(entry: Entry, target: CpuTarget, version: Version, prefix: str, number: int) -> tuple[Any, Compiled]:
+    module = parse_module(entry.graph)
     program = pipeline.compile_module(module, target, frozenset(version.disable), version.schedule)
+    if any(output not in program.in_place for output, _ in entry.signature["updates"]):
+        raise refusal("in C, it can write to an argument or a buffer only where its kernels do that in place")
     code = machine_code.optimised(module.operation, target)
     for function in code.functions:
         if function.name in ENTRY_POINTS:
             function.name = f"{prefix}_{function.name}{number}"
+        elif function.name in entry.signature["functions"]:
+            function.name = entry.signature["functions"][function.name]
     return code, Compiled(number, program.prepared_bytes)

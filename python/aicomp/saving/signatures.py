@@ -40,7 +40,8 @@ def tensor(value: Tensor) -> dict[str, Any]:
 
 def conditions_on(arguments: Iterable[Tensor]) -> list[Any]:
     """All that tracing and importing took for granted about the sizes."""
-    sizes = [size.node for value in arguments for size in value.shape if isinstance(size, torch.SymInt)]
+    axes: list[Any] = [size for value in arguments for size in value.shape]
+    sizes = [size.node for size in axes if isinstance(size, torch.SymInt)]
     symbols = sorted({symbol for size in sizes for symbol in size.expr.free_symbols}, key=str)
     if not symbols:
         return []

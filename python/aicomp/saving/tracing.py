@@ -1,25 +1,30 @@
 """Traces each kind of call that a model has had, to one graph and the signature under which it applies."""
 
 import contextlib
+import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_unflatten
 
+from aicomp import extensions
 from aicomp.frontend import codegen
-from aicomp.frontend.capture import dynamo, fakes
+from aicomp.frontend.capture import dynamo, fakes, precision
 from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.planner import describe, fallback_for, import_part
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import Traced, retrace
+from aicomp.frontend.capture.write_backs import write_backs
 from aicomp.frontend.examples import Example, Other, TensorExample
+from aicomp.frontend.options import Options
 from aicomp.saving import signatures
+from aicomp.saving.shrinking import shrink_weights
 from aicomp.saving.signatures import Leaf, formula, refusal
 
 
@@ -38,8 +43,8 @@ class TracedModel:
     weights: dict[str, Tensor]  # Each is the block of memory that its strides index.
 
 
-def trace_model(model: Callable[..., Any], examples: Sequence[Example]) -> TracedModel:
-    tracer = _Tracer(model)
+def trace_model(model: Callable[..., Any], examples: Sequence[Example], options: Options) -> TracedModel:
+    tracer = _Tracer(model, options)
     # Merely asking whether one of these libraries suits a convolution would hold the batch to one side of 16.
     no_onednn = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
     with torch.no_grad(), dynamo.tracing_settings(), no_onednn, torch.backends.nnpack.flags(enabled=False):
@@ -81,8 +86,8 @@ class _Call(nn.Module):
 
 
 class _Tracer:
-    def __init__(self, model: Callable[..., Any]) -> None:
-        self.model, self.names = model, positional_names(model)
+    def __init__(self, model: Callable[..., Any], options: Options) -> None:
+        self.model, self.options, self.names = model, options, positional_names(model)
         self.tensors: dict[str, Tensor] = {}
         self._stored: dict[Any, tuple[str, Tensor]] = {}
 
@@ -91,9 +96,18 @@ class _Tracer:
         program = self._export(example, varying)
         traced, weights = self._trace(program)
         given = dict(zip([node for node in traced.inputs if node not in weights], varying, strict=True))
-        part = _only_part(traced)
-        part.inputs = dict.fromkeys(sorted(part.inputs, key=weights.__contains__))
-        module, sizes = import_part(part, weights)
+        part, copies, updates = _only_part(traced)
+        # A buffer that the model writes to is stored like a weight, but compiled like an argument.
+        steady = [node for node in part.inputs if node in weights and node not in updates.values()]
+        part.inputs = dict.fromkeys(sorted(part.inputs, key=lambda node: (node in weights, node in steady)))
+        module, sizes = import_part(part, steady, copies)
+        precision.annotate(module, self.options, part, {node: weights[node][1] for node in steady})
+        needed = [True] * len(steady)
+        derived: list[Tensor] = []
+        if self.options.quantisation:
+            needed, derived = shrink_weights(module, [weights[node][1] for node in steady])
+        unused = {node for node, is_needed in zip(steady, needed, strict=True) if not is_needed}
+        stored = [None if node in unused else self._store(*weights[node]) for node in part.inputs if node in weights]
         values = {key: node.meta["val"] for node, key in given.items()}
         returned: Any = traced.graph.output_node().args[0]
         results = [self._result(node, list(part.outputs)) for node in returned]
@@ -109,11 +123,13 @@ class _Tracer:
             "conditions": [formula(condition) for condition in conditions],
             "sizes": [formula(size) for size in sizes],
             "inputs": [names[given[node]] for node in part.inputs if node not in weights],
-            "weights": [self._store(*weights[node]) for node in part.inputs if node in weights],
+            "weights": [*stored, *map(self._store_derived, derived)],
+            "updates": [[[*part.outputs].index(new), [*part.inputs].index(old)] for new, old in updates.items()],
+            "functions": extensions.symbols_in(text := codegen.text_of(module)),
             "outputs": [signatures.tensor(node.meta["val"]) for node in part.outputs],
             "result": signatures.structure(tree_unflatten(results, program.call_spec.out_spec)),
         }
-        return Entry(signature, codegen.text_of(module))
+        return Entry(signature, text)
 
     def _export(self, example: Example, varying: Mapping[int | str, set[int]]) -> Any:
         for key, value in example.items():
@@ -140,8 +156,6 @@ class _Tracer:
             traced = retrace(program.graph_module)
         except UntraceableError as error:
             raise refusal(str(error)) from error
-        if traced.written:
-            raise refusal("it writes to its arguments or its buffers")
         held = {**program.state_dict, **program.constants}
         weights = {
             node: (spec.target.removeprefix("model."), held[spec.target])
@@ -160,6 +174,12 @@ class _Tracer:
             name = f"{name}.{len(self.tensors)}" if name in self.tensors else name
             self.tensors[name], self._stored[key] = block.detach(), (name, tensor)
         return self._stored[key][0]
+
+    def _store_derived(self, tensor: Tensor) -> str:
+        """Kinds of call share it if its bytes are the same."""
+        digest = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+        self.tensors.setdefault(name := f"aicomp.derived.{digest[:32]}", tensor)
+        return name
 
     def _result(self, value: Any, outputs: list[fx.Node]) -> Leaf:
         if value in outputs:
@@ -185,11 +205,19 @@ def positional_names(model: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def _only_part(traced: Traced) -> Part:
-    steps = partition(traced.graph)
+def _only_part(traced: Traced) -> tuple[Part, dict[fx.Node, fx.Node], dict[fx.Node, fx.Node]]:
+    """The part, its `write_backs`, and for each of its results that is copied to an input, that input."""
     for node in traced.graph.nodes:
-        if "host" in node.meta:
+        if "host" in node.meta and node.target is not torch.ops.aten.copy_.default:
             raise refusal(f"it needs PyTorch for {fallback_for(node, node.meta['host'])}")
-    if len(steps) != 1 or not isinstance(steps[0], Part) or steps[0].device.type != "cpu":
+    part, *following = partition(traced.graph) or [traced.graph.output_node()]
+    if not isinstance(part, Part) or part.device.type != "cpu" or any(isinstance(step, Part) for step in following):
         raise refusal("it is not one computation on the CPU")
-    return steps[0]
+    copies, updates = write_backs(part, following), {}
+    for step in cast(list[fx.Node], following):
+        old, new = step.all_input_nodes
+        is_whole = old.op == "placeholder" and new in part.outputs and new not in updates
+        if not is_whole or not all(node.meta["val"].is_contiguous() for node in (old, new)):
+            raise refusal(f"it needs PyTorch for {fallback_for(step, 'it writes to a tensor that is not row-major')}")
+        updates[new], part.inputs[old] = old, None
+    return part, copies, updates
