@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from mlir import ir
-from mlir.dialects import arith, func, llvm, scf
+from mlir.dialects import arith, func, llvm, memref, scf
 
 from aicomp.dialects.body import constant_value, create
 from aicomp.dialects.control import CONTROL
 from aicomp.dialects.function import operations, size_arguments
 from aicomp.dialects.types import from_attribute, get_attribute, set_attributes, to_size
 from aicomp.passes.cpu.emitter import Emitter
+from aicomp.passes.cpu.teamwork import MEET, PAGE, SCRATCH_PAGES
 from aicomp.passes.lower.calls import arguments, entry_points, in_order, kernel_functions, steps_in
 from aicomp.passes.lower.plan_memory import ALIGNMENT
 from aicomp.passes.registry import cpu_target_of, define_pass
@@ -25,7 +26,6 @@ from aicomp.target import CpuTarget
 SPINS = 2000  # About 50 us. A thread that has waited longer gives its core away, in case another thread needs it.
 # What the threads of a call share, in bytes. The barrier's count has cache lines of its own.
 CALL, STATUS, ARRIVALS, TEAM_BYTES = 0, 8, 128, 256
-PAGE = 4096  # Prefetchers stay within one, so threads that are a page apart leave each other alone.
 
 
 def _pointer() -> ir.Type:
@@ -101,6 +101,16 @@ def _build_barrier(target: CpuTarget) -> None:
             with _branch(patient.else_block):
                 func.CallOp([i32], "sched_yield", [])
             scf.YieldOp([arith.addi(block.arguments[0], constant_value(1, index))])
+        func.ReturnOp([])
+
+
+def _define_meeting(declared: func.FuncOp) -> None:
+    """The barrier, for the kernels whose threads share a task."""
+    types = declared.type.inputs
+    declared.erase()
+    with _function(MEET, types, [], visibility="private") as (status, members):
+        address = arith.index_cast(_i64(), memref.extract_aligned_pointer_as_index(status))
+        func.CallOp([], "barrier", [_advance(llvm.inttoptr(_pointer(), address), ARRIVALS - STATUS), members])
         func.ReturnOp([])
 
 
@@ -218,6 +228,8 @@ def _build_launch(entry: func.FuncOp, name: str, worker: str, shared_bytes: Size
         team = llvm.alloca(_pointer(), constant_value(TEAM_BYTES // 8, _i64()), _i64())
         for offset, value in ((CALL, call), (STATUS, zero), (ARRIVALS, zero)):
             llvm.store(value, _advance(team, offset))
+        pages = arith.index_cast(ir.IntegerType.get_signless(32), emitter.position(thread_bytes // PAGE))
+        llvm.store(pages, _advance(team, STATUS + 4 * SCRATCH_PAGES))
         threads = _word(call, Word.THREADS, _i64()) if get_attribute(entry.operation, "parallel", True) else one
         needed = emitter.position(emitter.define(arith.index_cast(index, threads)) * thread_bytes + shared_bytes)
         enough = arith.cmpi(arith.CmpIPredicate.sle, needed, _word(call, Word.WORKSPACE_BYTES, index))
@@ -248,5 +260,7 @@ def build_entry(module: ir.Operation) -> None:
             _build_launch(entry, name, f"{name}_thread", shared, own)
             set_attributes(module, **{f"{name}_bytes": (shared, own)})
             entry.erase()
+        if MEET in (symbols := ir.SymbolTable(module)):
+            _define_meeting(symbols[MEET].opview)
         _build_clock()
         _build_barrier(cpu_target_of(module))

@@ -78,8 +78,8 @@ def _rename(op: ir.Operation, renamed: dict[ir.Value, ir.Value]) -> None:
 class _Outliner:
     """Writes a function on buffers in the place of one on tensors."""
 
-    def __init__(self, main: func.FuncOp, kernels: dict[str, str], hints: tuple[int, ...]) -> None:
-        self.kernels, self.hints, self.old_sizes = kernels, hints, size_arguments(main)
+    def __init__(self, main: func.FuncOp, kernels: dict[str, str], examples: tuple[int, ...]) -> None:
+        self.kernels, self.examples, self.old_sizes = kernels, examples, size_arguments(main)
         inputs = input_ports(main)
         outputs = [(value, port) for value, port in output_ports(main) if not port.is_discarded]
         types = [size.type for size in self.old_sizes] + [port.buffer.to_ir() for _, port in (*inputs, *outputs)]
@@ -131,8 +131,8 @@ class _Outliner:
 
     def _call(self, region: ir.Operation) -> None:
         reads = [value for value in captured_values(region) if value not in self.old_sizes]
-        flops = sum(operation_count(generic.nest).evaluate(self.hints) for generic in read_nests(body_of(region)))
-        moved = sum(type_of(v).size.evaluate(self.hints) * type_of(v).dtype.bytes for v in (*reads, *region.results))
+        flops = sum(operation_count(generic.nest).evaluate(self.examples) for generic in read_nests(body_of(region)))
+        moved = sum(type_of(v).size.evaluate(self.examples) * type_of(v).dtype.bytes for v in (*reads, *region.results))
         operands = [*map(self.buffer, reads), *map(self.buffer, region.results, map(layout_of, yielded(region)))]
         with ir.InsertionPoint(self.caller):
             kernel = _kernel(region, self.old_sizes, reads, operands)
@@ -176,7 +176,7 @@ def outline_kernels(module: ir.Operation) -> None:
     """Make each fused region a function in destination-passing style, and equal ones the same function."""
     kernels: dict[str, str] = {}
     for function in functions(module):
-        outliner = _Outliner(function, kernels, size_hints(module))
+        outliner = _Outliner(function, kernels, get_attribute(module, "examples") or size_hints(module))
         outliner.write(function.entry_block, outliner.caller.entry_block)
         func.ReturnOp([], ip=ir.InsertionPoint(outliner.caller.entry_block))
         function.erase()

@@ -11,8 +11,9 @@ from torch.utils._sympy import functions
 from aicomp.dtypes import DType
 from aicomp.errors import UnsupportedError
 from aicomp.importer.array import Array, number
-from aicomp.symbolic import Expr, Shape, Size, expr, product, symbol
+from aicomp.symbolic import Expr, Shape, Size, ceil_divide, expr, product, symbol
 
+TYPICAL_LENGTH = 48  # Three vectors. From here on, the best plan changes little.
 _FLOAT_FUNCTIONS: dict[str, Any] = {
     "Add": lambda *terms: reduce(Array.__add__, terms),
     "Mul": lambda *factors: reduce(Array.__mul__, factors),
@@ -36,8 +37,27 @@ class Sizes:
         self._known: dict[Any, Expr] = {}
 
     @property
-    def hints(self) -> list[int]:
+    def examples(self) -> list[int]:
+        """The sizes of the call that is being compiled."""
         return [self._hint(source) for source in self.sources]
+
+    def hints(self, inputs: Iterable[Shape]) -> list[int]:
+        """The sizes to plan for. Short lengths, as in a call that only warms up, are stretched: code that was planned
+        for long ones does well on them, but not the other way round. A size that only leads a shape is a batch."""
+        examples = self.examples
+        lengths = {variable.number for shape in inputs for size in shape[1:] for variable in size.variables}
+        lengths &= {number for number, source in enumerate(self.sources) if source.is_Symbol}
+        if not lengths:
+            return examples
+        values, symbols = self._example_values(), [self.sources[number] for number in lengths]
+        for factor in range(ceil_divide(TYPICAL_LENGTH, max(examples[number] for number in lengths)), 1, -1):
+            stretched = {**values, **{length: values[length] * factor for length in symbols}}
+            hints = [int(sympy.sympify(source).xreplace(stretched)) for source in self.sources]
+            is_in_range = all(stretched[length] <= self._environment.var_to_range[length].upper for length in symbols)
+            positive = [size for size in self._known.values() if size.evaluate(examples) > 0]
+            if is_in_range and min(hints) > 0 and all(size.evaluate(hints) > 0 for size in positive):
+                return hints
+        return examples
 
     def integer(self, value: Any) -> Expr:
         if not isinstance(value, torch.SymInt):
@@ -74,9 +94,10 @@ class Sizes:
         return value.evaluate(nodes)
 
     def _hint(self, source: Any) -> int:
-        environment = self._environment
-        values = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
-        return int(sympy.sympify(source).xreplace(values))
+        return int(sympy.sympify(source).xreplace(self._example_values()))
+
+    def _example_values(self) -> Any:
+        return getattr(self._environment, "backed_var_to_val", None) or self._environment.var_to_val
 
     def _axis(self, size: Any) -> Expr:
         if size.node.hint < 2:

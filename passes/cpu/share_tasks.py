@@ -1,0 +1,48 @@
+"""
+    {aicomp.task = [128, 0]}      gains      {aicomp.shared_rows = 40}
+
+Cutting a kernel by rows makes every thread stream all its weights, which only pays with many rows. When their number
+is symbolic, the same code serves few rows too: up to `aicomp.shared_rows` there is one task, in which the threads share
+out each stage (a contraction by its columns) and meet between stages. See teamwork.py for that code.
+"""
+
+from mlir import ir
+
+from aicomp.dialects.function import functions, input_ports
+from aicomp.dialects.linalg import Generic, read_nests
+from aicomp.dialects.types import get_attribute, set_attributes, type_of
+from aicomp.passes.cpu.register_tiles import Vectorised
+from aicomp.passes.cpu.spans import Stage, row_unit
+from aicomp.passes.lower.regions import body_of, regions
+from aicomp.passes.registry import cpu_target_of, define_pass
+from aicomp.target import CpuTarget
+
+ROWS_PER_THREAD = 20  # With more, a thread's arithmetic hides its reading of all the weights.
+WEIGHT_BYTES = 128 << 10  # For each meeting. Reading less than this twice costs less than the meeting does.
+
+
+def _shared_rows(stages: list[Generic], weights: set[ir.Value], target: CpuTarget) -> int:
+    shape, task = stages[-1].nest.type.shape, stages[-1].attributes["task"]
+    if len(shape) != 2 or shape[0].is_constant or not task[0] or task[1] or not shape[1].is_constant:
+        return 0
+    if task[0] % row_unit([Stage(Vectorised.of(stage, target), ()) for stage in stages]):  # It is not cut evenly.
+        return 0
+    products, threads = [stage for stage in stages if stage.nest.factors], target.threads
+    read = [type_of(value) for stage in products for value in stage.inputs if value in weights]
+    if sum(weight.size.constant * weight.dtype.bytes for weight in read) < WEIGHT_BYTES * len(stages):
+        return 0
+    panels = [stage.nest.type.shape[-1].constant // stage.attributes["tile"][stage.nest.type.rank - 1] for stage in products]
+    return int(min(task[0], ROWS_PER_THREAD * min(threads, *panels))) if min(threads, *panels) > 1 else 0
+
+
+@define_pass
+def share_tasks(module: ir.Operation) -> None:
+    """Let the threads work on one task together when a symbolic kernel has few rows."""
+    target = cpu_target_of(module)
+    for function in functions(module):
+        kernels = regions(function.entry_block)
+        weights = {value for value, port in input_ports(function) if port.is_weight}
+        weights |= {value for kernel in kernels if get_attribute(kernel, "constant") for value in kernel.results}
+        for kernel in kernels:
+            if (stages := read_nests(body_of(kernel))) and (rows := _shared_rows(stages, weights, target)):
+                set_attributes(stages[-1].operation, shared_rows=rows)
