@@ -169,4 +169,6 @@ def fuse_kernels(module: ir.Operation) -> None:
         fuser.decisions.save()
         for op in filter(graph.is_graph_op, operations(function.entry_block)):
             anchor = ir.InsertionPoint.after(op).ref_operation
-            enclose([op], [op.result], anchor, boundary="it has a kernel of its own")
+            is_constant = op.result in fuser.flow.constants
+            marks: dict[str, Any] = {"constant": True} if is_constant else {"boundary": "it has a kernel of its own"}
+            enclose([op], [op.result], anchor, **marks)

@@ -19,6 +19,7 @@ from aicomp.passes.cpu.pack_factors import pack_factors
 from aicomp.passes.cpu.place_barriers import place_barriers
 from aicomp.passes.cpu.read_words_in_place import read_words_in_place
 from aicomp.passes.cpu.shrink_fills import shrink_fills
+from aicomp.passes.cpu.skip_zeros import skip_zeros
 from aicomp.passes.cpu.split_groups import split_groups
 from aicomp.passes.cpu.split_reductions import split_reductions
 from aicomp.passes.cpu.tile_and_vectorize import tile_and_vectorize
@@ -44,6 +45,7 @@ STAGES: dict[str, list[Pass]] = {
     "fused": [
         find_updates,
         decompose_attention,
+        skip_zeros,
         *BEFORE_FUSION,
         shrink_fills,
         winograd,

@@ -27,6 +27,7 @@ from aicomp.dialects.types import element_type, set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.line_kernels import LINE_KERNELS, line_task_count, write_line_task
+from aicomp.passes.cpu.sparse_kernel import SparseTask
 from aicomp.passes.cpu.task_writer import Memory, Tasks, first_stream, write_task
 from aicomp.passes.cpu.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
@@ -95,7 +96,7 @@ class Lowering:
         lowered = _function(kernel.name.value, types, kernel)
         arguments, scratch = list(lowered.arguments), []
         for number, result in enumerate(body.results):
-            stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS)
+            stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, "sparse_matmul")
             if not stages and not op:
                 raise IRError(result.owner.operation, "has no kernel for CPUs")
             read = op.operands if op else [value for stage in stages for value in stage.inputs]
@@ -129,7 +130,11 @@ class Lowering:
         with ir.InsertionPoint.at_block_terminator(task.entry_block):
             emitter = Emitter(lane_count(self.target), arguments[:sizes], status)
             emitter.ahead = ahead, is_last
-            if isinstance(part, graph.Op):
+            if isinstance(part, graph.Op) and part.name == "sparse_matmul":
+                sparse = SparseTask(part, self.target)
+                sparse.write(memories, arguments[:sizes], scratch, number)
+                count, scratch_bytes = sparse.count, sparse.scratch_bytes
+            elif isinstance(part, graph.Op):
                 write_line_task(emitter, part, memories, number)
                 count, scratch_bytes = line_task_count(part, emitter.lanes), ZERO
             else:

@@ -12,6 +12,7 @@ OPTIMISATIONS = {
     "split-prepare": "computing ahead what depends only on weights: packing, batch-norm folding",
     "winograd": "Winograd's algorithm for 3x3 convolutions",
     "flatten-pixels": "indirect convolution and im2col",
+    "skip-zeros": "multiplying by just the blocks of a pruned weight that are not zero",
     "fuse-elementwise": "inlining maps and views into their consumers",
     "epilogues": "applying elementwise ops to a reduction's registers",
     "duplicate-producers": "recomputing a cheap map for each of its consumers",
