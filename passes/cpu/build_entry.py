@@ -191,7 +191,11 @@ class _Thread:
                     scf.ConditionOp(arith.andi(self.conditions[terminator.operands[0]], _is_ok(self.team)), [])
 
     def _kernel(self, op: ir.Operation) -> None:
-        buffers = [_as_memref(self._address(flat), flat.type) for flat in list(op.operands)[len(self.sizes) : -4]]
+        flats = list(op.operands)[len(self.sizes) : -4]
+        addresses = list(map(self._address, flats))
+        if step := get_attribute(op, "ahead"):  # The last is the weight to prefetch, where this thread will start.
+            addresses[-1] = _advance(addresses[-1], arith.muli(self.thread, self.emitter.position(step)))
+        buffers = [_as_memref(address, flat.type) for address, flat in zip(addresses, flats, strict=True)]
         rank = self.thread  # A kernel's only task goes to the thread of rank 0.
         if owner := get_attribute(op, "thread", 0):
             rank = arith.xori(rank, arith.remui(self.emitter.position(owner), self.threads))
