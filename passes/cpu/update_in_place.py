@@ -8,6 +8,7 @@ only to compute the same element of the result. The lines are then in its cache 
 from mlir import ir
 
 from aicomp.dialects import graph
+from aicomp.dialects.external import is_external_call
 from aicomp.dialects.types import get_attribute, set_attributes, symbol_count
 from aicomp.passes.lower.calls import Call, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
@@ -20,6 +21,8 @@ def may_overwrite(kernel: KernelBody, result: int, argument: int) -> bool:
     new = kernel.results[result]
     if op := graph.producer(new):
         return op.name == "update" and old not in op.operands[1:] and kernel.buffer(old) == kernel.buffer(new)
+    if is_external_call(new.owner.operation) or any(is_external_call(use.owner.operation) for use in old.uses):
+        return False
     root = kernel.stages(new)[-1]
     nest = root.nest
     if nest.reduction and symbol_count(nest.type.shape):  # Symbolic code may compute a row twice.

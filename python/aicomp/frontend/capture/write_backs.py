@@ -17,6 +17,8 @@ from aicomp.frontend.capture.views import is_view
 
 def write_backs(part: Part, following: Sequence[Part | fx.Node]) -> dict[fx.Node, fx.Node]:
     """For each such result, the step that copies it. Their destinations join the part's inputs."""
+    if any(node.meta.get("is_control") for node in part.nodes):
+        return {}  # The passes that order updates see one function and one block.
     copies: Any = [*takewhile(lambda step: getattr(step, "target", None) is torch.ops.aten.copy_.default, following)]
     seen_otherwise = {_memory(node) for node in part.inputs if _memory(node) is not node}
     seen_otherwise |= {_memory(node) for copy in copies for node in copy.all_input_nodes[1:]}
