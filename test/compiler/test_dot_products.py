@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aicomp
+from aicomp.target import parse_target
 from compiler.random_graphs import TARGETS
 
 
@@ -65,3 +66,37 @@ def test_tied_weights_are_read_in_place():
 def test_bfloat16_instruction(processor, is_used):
     model, x = nn.Linear(64, 64).bfloat16(), torch.randn(16, 64).bfloat16()
     assert ("vdpbf16ps" in aicomp.lower(model, (x,), target=f"cpu:{processor}", stage="asm")) == is_used
+
+
+def quantised_layers():
+    return nn.Sequential(nn.Conv2d(10, 21, 3, padding=1), nn.Flatten(2), nn.Linear(63, 35)), torch.randn(2, 10, 7, 9)
+
+
+# x86-64-v3 has only the 16-bit instruction.
+@pytest.mark.parametrize("target", [*TARGETS, "cpu:x86-64-v3"])
+def test_integer_sums_are_exact(target):
+    if not parse_target(target).runs_here:
+        pytest.skip("needs AVX2")
+    model, x = quantised_layers()
+    options = {"fallback": False, "target": target, "activations": "int8", "calibration": [x]}
+    plain = aicomp.compile(model, disable=["dot-products"], **options)(x)
+    torch.testing.assert_close(aicomp.compile(model, **options)(x), plain)
+
+
+@pytest.mark.parametrize(
+    ("processor", "instruction"),
+    [("cascadelake", "vpdpbusd"), ("alderlake", "vpdpbusd"), ("haswell", "vpmaddwd"), ("neoverse-n1", "sdot")],
+)
+def test_integer_instruction(processor, instruction):
+    model, x = quantised_layers()
+    assert instruction in aicomp.lower(model, (x,), target=f"cpu:{processor}", stage="asm", activations="int8")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_groups_summed_first_match_weights_made_first(target):
+    """One row takes the first way, and many rows the second."""
+    model, x = nn.Linear(200, 77), torch.randn(9, 200)
+    fast = aicomp.compile(lambda x: (model(x), model(x[4:5])), fallback=False, target=target, weights="int4")
+    many, one = fast(x)
+    torch.testing.assert_close(one, many[4:5])
+    assert 0 < (many - model(x)).norm() < 0.15 * many.norm()
