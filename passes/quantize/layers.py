@@ -9,7 +9,7 @@ from mlir.dialects import func
 
 from aicomp.dialects import graph
 from aicomp.dialects.array import Array
-from aicomp.dialects.function import input_ports, operations
+from aicomp.dialects.function import input_ports, operations, returned
 from aicomp.dialects.graph import Op, producer
 from aicomp.dialects.types import get_attribute, symbol_count, type_of
 from aicomp.dtypes import DType
@@ -62,9 +62,11 @@ class Layer:
 
 def steady_values(function: func.FuncOp) -> Origins:
     """What depends on weights alone, and the positions of those among the function's tensors."""
+    results = set(returned(function))  # A result is written at each call.
     found = {value: frozenset([n]) for n, (value, port) in enumerate(input_ports(function)) if port.is_weight}
     for op in map(Op, filter(graph.is_graph_op, operations(function.entry_block))):
         is_known = op.name in _PREPARED or (op.name == "index" and not symbol_count(op["map"].results))
+        is_known &= op.result not in results
         if is_known and all(operand in found for operand in op.operands) and not symbol_count(op.type.shape):
             found[op.result] = frozenset().union(*[found[operand] for operand in op.operands])
     return found

@@ -1,9 +1,13 @@
 """Measures how pruned a weight is, on a sample of it. That steers the choice of kernel, and never a result."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from aicomp.frontend import private
+from aicomp.frontend.weights import Watch
 
 SIDES = (1, 2, 4, 8, 16)  # Of the blocks.
 BANDS, WIDTH = 16, 2048  # The sample: at most that many bands of 16 rows, and that many columns.
@@ -12,11 +16,11 @@ LEAST_SIZE = 1 << 14  # A smaller weight takes less time than a sparse kernel ne
 Densities = tuple[tuple[int, int, int], ...]
 
 
-def densities(weight: Any) -> Densities:
+def densities(weight: Tensor) -> Densities:
     """Each block's height and width, and the percentage of such blocks that are not zero; nothing for a dense weight.
 
     A weight that is all zero is taken to be waiting for its values."""
-    if not isinstance(weight, Tensor) or not weight.is_cpu or weight.dim() < 2 or weight.numel() < LEAST_SIZE:
+    if not private.is_plain(weight) or not weight.is_cpu or weight.dim() < 2 or weight.numel() < LEAST_SIZE:
         return ()
     if weight.shape[0] * weight.shape[1] != weight.numel() or min(weight.shape[:2]) < SIDES[-1]:
         return ()
@@ -32,3 +36,21 @@ def densities(weight: Any) -> Densities:
     return tuple(
         (down, across, int((pool(sample, (down, across)).mean() * 100).ceil())) for down in SIDES for across in SIDES
     )
+
+
+class Masking:
+    """`weight * mask`, which `torch.nn.utils.prune` stores on its layer at each call, computed once for each change."""
+
+    def __init__(self) -> None:
+        self._products: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By the weight's storage.
+
+    def __call__(self, weight: Tensor, mask: Tensor) -> Tensor:
+        watch, product = self._products.get(weight.untyped_storage(), (None, None))
+        if watch is None or not watch.holds((weight, mask)):
+            with torch.inference_mode(False), torch.no_grad():
+                watch, product = Watch((weight, mask)), weight * mask
+            self._products[weight.untyped_storage()] = watch, product
+        return torch._lazy_clone(product)
+
+    def __reduce__(self) -> Any:
+        return Masking, ()

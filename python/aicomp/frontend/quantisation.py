@@ -9,6 +9,11 @@ DEFAULT_GROUP_SIZES = {"int8": "channel", "int4": 32}
 _INT4_WORD = 8
 
 
+def place_of(weight: Tensor) -> tuple[int, int]:
+    """What is the same for all the tensors that stand for one weight."""
+    return weight.untyped_storage()._cdata, int(weight.storage_offset())
+
+
 @dataclass(frozen=True)
 class Quantisation:
     weights: str

@@ -11,10 +11,7 @@ from aicomp.dialects.types import set_attributes
 from aicomp.frontend import private, pruning
 from aicomp.frontend.capture.partition import Part
 from aicomp.frontend.options import Options
-
-
-def _place(tensor: Tensor) -> tuple[int, Any]:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset()
+from aicomp.frontend.quantisation import place_of
 
 
 def annotate(module: ir.Module, options: Options, part: Part, values: Mapping[fx.Node, Any]) -> None:
@@ -29,8 +26,8 @@ def annotate(module: ir.Module, options: Options, part: Part, values: Mapping[fx
         }
         settings: dict[str, Any]
         if asked := options.quantisation:
-            known = dict(zip(map(_place, asked.calibrated), asked.ranges, strict=True))
-            ranges = [(number, *found) for number, weight in weights.items() if (found := known.get(_place(weight)))]
+            known = dict(zip(map(place_of, asked.calibrated), asked.ranges, strict=True))
+            ranges = [(number, *found) for number, weight in weights.items() if (found := known.get(place_of(weight)))]
             settings = {"weights": asked.weights, "group_size": asked.group_size, "activations": asked.activations}
             settings["ranges"] = ranges
         else:
