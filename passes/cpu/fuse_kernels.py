@@ -18,6 +18,7 @@ from typing import Any
 from mlir import ir
 
 from aicomp.dialects import graph
+from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import functions, operations
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.types import set_attributes
@@ -167,8 +168,11 @@ def fuse_kernels(module: ir.Operation) -> None:
             fuser.fuse()
         fuser.write()
         fuser.decisions.save()
-        for op in filter(graph.is_graph_op, operations(function.entry_block)):
-            anchor = ir.InsertionPoint.after(op).ref_operation
-            is_constant = op.result in fuser.flow.constants
-            marks: dict[str, Any] = {"constant": True} if is_constant else {"boundary": "it has a kernel of its own"}
-            enclose([op], [op.result], anchor, **marks)
+        for op in operations(function.entry_block):
+            if graph.is_graph_op(op) or is_external_call(op):
+                anchor = ir.InsertionPoint.after(op).ref_operation
+                is_constant = fuser.flow.constants.issuperset(op.results)
+                marks: dict[str, Any] = (
+                    {"constant": True} if is_constant else {"boundary": "it has a kernel of its own"}
+                )
+                enclose([op], list(op.results), anchor, **marks)

@@ -11,6 +11,7 @@ from aicomp.passes.cpu import machine_code
 from aicomp.passes.cpu.assign_layouts import assign_layouts
 from aicomp.passes.cpu.build_entry import build_entry
 from aicomp.passes.cpu.choose_lanes import choose_lanes
+from aicomp.passes.cpu.densify_external_calls import densify_external_calls
 from aicomp.passes.cpu.find_updates import find_updates
 from aicomp.passes.cpu.flatten_pixels import flatten_pixels
 from aicomp.passes.cpu.fuse_kernels import fuse_kernels
@@ -56,6 +57,7 @@ STAGES: dict[str, list[Pass]] = {
         read_words_in_place,
         split_groups,
         split_reductions,
+        densify_external_calls,
         choose_lanes,
         assign_layouts,
         fuse_kernels,

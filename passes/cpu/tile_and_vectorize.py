@@ -21,11 +21,13 @@ from mlir.dialects import arith, func, scf
 from aicomp.dialects import graph
 from aicomp.dialects.body import create
 from aicomp.dialects.context import IRError
+from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import size_arguments, size_hints
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.types import element_type, set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
+from aicomp.passes.cpu.external_kernels import drop_tensor_declarations, write_external_call
 from aicomp.passes.cpu.line_kernels import LINE_KERNELS, line_task_count, write_line_task
 from aicomp.passes.cpu.sparse_kernel import SparseTask
 from aicomp.passes.cpu.task_writer import Memory, Tasks, first_stream, write_task
@@ -95,17 +97,19 @@ class Lowering:
             self.streams[kernel.name.value] = first
         lowered = _function(kernel.name.value, types, kernel)
         arguments, scratch = list(lowered.arguments), []
+        memory_of = {tensor: arguments[memory.arg_number] for tensor, memory in body.arguments.items()}.__getitem__
         for number, result in enumerate(body.results):
+            if is_external_call(call := result.owner.operation):
+                if result.result_number == 0:
+                    with ir.InsertionPoint.at_block_terminator(lowered.entry_block):
+                        self.library |= write_external_call(call, memory_of, arguments[:sizes], arguments[-3:])
+                continue
             stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, "sparse_matmul")
             if not stages and not op:
                 raise IRError(result.owner.operation, "has no kernel for CPUs")
             read = op.operands if op else [value for stage in stages for value in stage.inputs]
             tensors = [value for value in dict.fromkeys([*read, result]) if value in body.arguments]
-            passed = [
-                *arguments[:sizes],
-                *[arguments[body.arguments[value].arg_number] for value in tensors],
-                *arguments[-5:],
-            ]
+            passed = [*arguments[:sizes], *map(memory_of, tensors), *arguments[-5:]]
             values = [*tensors, *[stage.result for stage in stages]]
             wiring = [(stage.nest, repr(stage.attributes), *map(values.index, stage.inputs)) for stage in stages]
             if (key := op or (*wiring, *map(body.buffer, tensors))) not in self.tasks:
@@ -181,5 +185,6 @@ def tile_and_vectorize(module: ir.Operation) -> None:
         lowering.lower(kernel)
     for function in entry_points(module):
         _lower_calls(function, lowering.streams)
+    drop_tensor_declarations(module)
     for name, signature in lowering.library.items():
         func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(module.regions[0].blocks[0]))
