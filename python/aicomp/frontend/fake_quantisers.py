@@ -20,8 +20,8 @@ def classes(*names: str) -> tuple[type, ...]:
 
 def _state(module: Any) -> list[bytes]:
     observer = module.activation_post_process
-    tensors = observer.min_val, observer.max_val, module.scale, module.zero_point
-    return [ctypes.string_at(private.read_address(t if t.is_cpu else (t := t.cpu())), t.nbytes) for t in tensors]
+    tensors = [tensor.cpu() for tensor in (observer.min_val, observer.max_val, module.scale, module.zero_point)]
+    return [ctypes.string_at(private.read_address(tensor), tensor.nbytes) for tensor in tensors]
 
 
 def switches(module: Any) -> int:
