@@ -32,8 +32,9 @@ def switches(module: Any) -> int:
     found: int = (module.observer_enabled.item() == 1) * 2 + (module.fake_quant_enabled.item() == 1)
     if found != 1 or not hasattr(module, "is_symmetric_quant") or _settled.get(module) == _state(module):
         return found
-    channels = module.activation_post_process.min_val.numel()
+    if not (channels := module.activation_post_process.min_val.numel()):
+        return found
     with torch.no_grad():
-        module.forward(module.scale.new_zeros([*[1] * max(module.ch_axis, 0), channels]))
+        module.forward(module.scale.new_zeros([*[1] * max(module.ch_axis, 0), channels, 1]))
     _settled[module] = _state(module)
     return -1
