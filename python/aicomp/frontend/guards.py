@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from aicomp.frontend import private
+from aicomp.frontend.fake_quantisers import switches
 from aicomp.frontend.fingerprints import Describer, Freedom, describe_tensor
 
 # Each kind of step as Python, where {0} is the value that it starts from and {1} is its key.
@@ -45,6 +46,7 @@ STEPS = {
     "offset": "{0}.storage_offset()",
     "fields": "[field.name for field in fields({0})]",
     "from NumPy": "torch.as_tensor({0})",
+    "switches": "switches({0})",
     "is": "({0} is {1})",
     "is not None": "({0} is not None)",
 }
@@ -53,6 +55,7 @@ SCOPE: dict[str, Any] = {
     "import_module": importlib.import_module,
     "fields": dataclasses.fields,
     "math": math,
+    "switches": switches,
     "torch": torch,
 }
 LOCALS = ("model", "args", "kwargs")

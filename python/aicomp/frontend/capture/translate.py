@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from aicomp.frontend import private
+from aicomp.frontend import fake_quantisers, private
 from aicomp.frontend.capture.dynamo import Captured
 from aicomp.frontend.capture.steps import NotReachedError, Steps, UncheckedError, UnguardableError, kinds_of
 from aicomp.frontend.fingerprints import ATOMS, Describer
@@ -79,6 +79,10 @@ class Translator:
             self._expect(self._step("attribute", attention, "_is_fastpath_enabled"))
         if "get_num_threads" in names:
             self.add_setting(torch.get_num_threads)
+        quantisers = fake_quantisers.classes(fake_quantisers.PLAIN)
+        for step in [step for step, value in enumerate(self._values) if isinstance(value, quantisers)]:
+            fake_quantisers.switches(self._values[step])  # It may have to settle first.
+            self._expect(self._step("switches", step))
         for step in self._tensors:
             if "storage_offset" in names:
                 self._expect(self._step("offset", step))
