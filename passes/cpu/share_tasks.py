@@ -27,12 +27,18 @@ def _shared_rows(stages: list[Generic], weights: set[ir.Value], target: CpuTarge
         return 0
     if task[0] % row_unit([Stage(Vectorised.of(stage, target), ()) for stage in stages]):  # It is not cut evenly.
         return 0
-    products, threads = [stage for stage in stages if stage.nest.factors], target.threads
+    products = [stage for stage in stages if stage.nest.factors and not weights.isdisjoint(stage.inputs)]
     read = [type_of(value) for stage in products for value in stage.inputs if value in weights]
     if sum(weight.size.constant * weight.dtype.bytes for weight in read) < WEIGHT_BYTES * len(stages):
         return 0
-    panels = [stage.nest.type.shape[-1].constant // stage.attributes["tile"][stage.nest.type.rank - 1] for stage in products]
-    return int(min(task[0], ROWS_PER_THREAD * min(threads, *panels))) if min(threads, *panels) > 1 else 0
+    members = min(target.threads, *map(_panels, products))
+    return int(min(task[0], ROWS_PER_THREAD * members)) if members > 1 else 0
+
+
+def _panels(product: Generic) -> int:
+    """How many threads its columns have work for."""
+    axes = zip(product.nest.type.shape, product.attributes["tile"], strict=False)
+    return max((extent.constant // tile for extent, tile in axes if extent.is_constant), default=0)
 
 
 @define_pass

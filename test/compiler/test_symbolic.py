@@ -92,6 +92,12 @@ def test_is_nonnegative_never_claims_a_falsehood(formula):
     assert not (max(values) - 1 - as_expression(formula)).is_nonnegative()
 
 
+def test_a_factor_of_a_symbolic_divisor_cancels():
+    row, column, tap = VARIABLES[2:]
+    assert (row * 6 + tap) // (6 * COLUMNS) == row // COLUMNS
+    assert (row * 4 * COLUMNS + column) // (8 * COLUMNS) == row // 2
+
+
 def test_is_nonnegative_proves_what_the_passes_need():
     row, column, tap = VARIABLES[2:]
     facts = [ROWS - 1, ROWS * COLUMNS - ROWS, ROWS - 1 - row, column % 16, COLUMNS - 1 - column // 4, 5 - tap]
