@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import devices, private, progress
-from aicomp.frontend.capture import dynamo, failures, graphs, repairs
+from aicomp.frontend.capture import dynamo, failures, fakes, graphs, repairs
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders
@@ -151,11 +151,14 @@ class _Graph:
         return Report.combined([*(code.report() for code in self._codes), Report(fallbacks=self._notes)])
 
     def _compile(self, examples: Sequence[Any]) -> Runner:
-        if not all(private.is_plain(example) for example in examples if isinstance(example, Tensor)):
+        # For DistributedDataParallel, Dynamo cuts its graph at each bucket, and gives the pieces fake examples.
+        real = [item for item in examples if type(item) is not fakes.FakeTensor or item.layout != torch.strided]
+        if not all(private.is_plain(example) for example in real if isinstance(example, Tensor)):
             raise UntraceableError("one of its tensors is of a subclass, or is not dense memory")
         if graphs.needs_gradients(self._module):
             return with_backward(self._module, examples, self._compile_for_training)
         traced = self._trace(self._module)
+        examples = examples if len(real) == len(examples) else ()
         self._codes.append(make_plan(traced, self._weights, self._options, False, examples=examples).link())
         return self._infer
 

@@ -211,7 +211,7 @@ def input_name(node: fx.Node) -> str:
 def break_reason(module: fx.GraphModule) -> tuple[str, str] | None:
     """Why a graph ends before its function does, and the stack at that point."""
     reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
+    if reason is None or not reason.graph_break or reason.reason.startswith("DDPOptimizer"):
         return None
     stack = "\n".join(f'File "{frame.filename}", line {frame.lineno}' for frame in reason.user_stack)
     return str(CaptureError(Exception(reason.reason))), stack
