@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from aicomp.frontend import cache, devices, private, progress
+from aicomp.frontend import cache, devices, private, progress, pruning
 from aicomp.frontend.examples import Example, describe_call
 from aicomp.frontend.guards import Mismatch
 from aicomp.frontend.options import Options
@@ -109,7 +109,10 @@ class Dispatcher:
     def _load(self, key: str, frame: Frame) -> Recipe | None:
         best = None
         for recipe in cache.read(key):
-            if (recipe.deferred and self._expects_gradients) or isinstance(recipe.guards.evaluate(frame), Mismatch):
+            values = recipe.guards.evaluate(frame)
+            if (recipe.deferred and self._expects_gradients) or isinstance(values, Mismatch):
+                continue
+            if recipe.densities != [pruning.densities(values[step]) for step in recipe.weights]:
                 continue
             if all(part.target == devices.target_for(part.device, self.options.target) for part in recipe.plan.parts):
                 if not any(part.program.size_count for part in recipe.plan.parts):

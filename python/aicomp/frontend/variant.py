@@ -38,6 +38,7 @@ class Recipe:
     history: bytes  # The sizes seen up to this call, pickled, so that loading a recipe need not import Dynamo.
     deferred: Deferred | None  # If autograd is on, though the plan is for inference.
     replay: Replay | None
+    densities: list[Any]  # How pruned each weight was. The code is right for any others, but may be slower.
 
     def link(self, recompute: Recompute) -> Code:
         code = self.plan.link() if self.plan else Code(lambda _: tuple, Report)

@@ -5,8 +5,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from aicomp.frontend import devices
-from aicomp.frontend.capture import dynamo, failures, graphs, steps, training, translate
+from aicomp.frontend import devices, pruning
+from aicomp.frontend.capture import dynamo, failures, frozen_quantisers, graphs, steps, training, translate
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.guards import LOCALS
@@ -19,7 +19,10 @@ _TRUSTED_PACKAGES = ("torch", "_operator", "operator", "math", "builtins")
 
 def capture(frame: Sequence[Any], histories: Sequence[bytes] = ()) -> dynamo.Captured:
     try:
-        return dynamo.capture(dict(zip(LOCALS, frame, strict=True)), [*map(pickle.loads, histories)], steps.is_weight)
+        with frozen_quantisers.traced_as_operators():
+            return dynamo.capture(
+                dict(zip(LOCALS, frame, strict=True)), [*map(pickle.loads, histories)], steps.is_weight
+            )
     except dynamo.CaptureError as error:
         fallback = Fallback(PYTHON, user_line(error.stack_trace), str(error))
         raise NotWholeError(fallback, error.may_be_users) from error.__cause__
@@ -69,8 +72,19 @@ def _compile(
             translator.add_setting(devices.precision_settings)
 
     guards, history = translator.finish(), pickle.dumps(captured.history)
+    densities = [pruning.densities(captured.examples[position]) for position in positions]
     recipe = Recipe(
-        guards, captured.bytecode, captured.graph_name, scope, weights, plan, inputs, history, deferred, replay
+        guards,
+        captured.bytecode,
+        captured.graph_name,
+        scope,
+        weights,
+        plan,
+        inputs,
+        history,
+        deferred,
+        replay,
+        densities,
     )
     return recipe, is_portable and translator.is_portable
 
@@ -87,6 +101,6 @@ def _calls_only_pytorch(graph: Any) -> bool:
     packages = [(getattr(target, "__module__", None) or "torch").split(".") for target in targets]
     return all(
         package[0] in _TRUSTED_PACKAGES
-        and (package[1:2] != ["_ops"] or package[2:3] in ([], ["aten"], ["higher_order"]))
+        and (package[1:2] != ["_ops"] or package[2:3] in ([], ["aten"], ["higher_order"], ["quantized_decomposed"]))
         for package in packages
     )
