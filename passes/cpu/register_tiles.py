@@ -23,7 +23,7 @@ from aicomp.dialects.types import get_attribute
 from aicomp.passes.cpu.vectors import NO_LANES, is_broadcast, lane_count, lane_pattern, minor_axis
 from aicomp.passes.lower.work import SIMPLE, work
 from aicomp.symbolic import CACHE_SIZE, Expr, Variable
-from aicomp.target import CpuTarget
+from aicomp.target import CpuTarget, DotProduct
 
 LOAD = 0.5  # Cycles: two loads start in each.
 GATHER = 2.0  # Cycles for each lane of a load that is not contiguous.
@@ -140,6 +140,12 @@ class Vectorised:
                 cycles[nest.axes_of(node)] += UNPACKING * own / self._steps_sharing(node)
         return cycles
 
+    @property
+    def _multiplies_in_place(self) -> bool:
+        """Or else each product needs a register before it is added."""
+        term = self.nest.roots[0]
+        return not self.nest.factors or (term.op != "arith.muli" and term.data != DotProduct.INT16.value)
+
     @cached_property
     def _streamed_registers(self) -> float:
         """What one vector of a contraction's step reads."""
@@ -207,6 +213,7 @@ class Vectorised:
         ):
             held = (heights[-1] if len(rows) == 2 else 1) if self.reduces_lanes else count * (math.prod(heights) > 1)
             held += (count + 1) * any(self._steps_sharing(load) > 1 for load in nest.term_loads)  # Words, and a mask.
+            held += not self._multiplies_in_place
             accumulators = count * math.prod(heights)
             if (
                 accumulators <= limit
