@@ -1,4 +1,4 @@
-"""MLIR contexts that know the graph dialect, and locations that lead back to the user's code."""
+"""MLIR contexts that know our dialects, and locations that lead back to the user's code."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,8 @@ def new_context() -> ir.Context:
     context = ir.Context()
     context.enable_multithreading(False)  # A context that has used its threads hangs after a fork.
     with context:
-        irdl.load_dialects(ir.Module.parse(Path(__file__).with_name("graph.mlir").read_text(encoding="utf-8")))
+        for name in ("graph.mlir", "stage.mlir"):
+            irdl.load_dialects(ir.Module.parse(Path(__file__).with_name(name).read_text(encoding="utf-8")))
     return context
 
 

@@ -1,10 +1,12 @@
 """What a graph costs, for choices that come before fusion: what to compute twice, and where to cut a model."""
 
+from typing import Any
+
 from mlir import ir
 from mlir.dialects import func
 
 from aicomp.dialects import graph
-from aicomp.dialects.function import functions, operations
+from aicomp.dialects.function import Port, build_module, functions, operations
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.types import type_of
 from aicomp.passes.graph.decompose import decompose
@@ -24,6 +26,18 @@ def estimate_cycles(module: ir.Module) -> float:
         step(module.operation)
     with module.context, ir.Location.unknown():
         return _total(*functions(module.operation))
+
+
+def operation_cycles(operation: ir.Operation, known: dict[Any, float]) -> float:
+    """The same for one op of static shape, which stays as it is. `known` remembers the answers."""
+    if not graph.is_graph_op(operation):
+        return 0
+    op = graph.Op(operation)
+    types = tuple(map(type_of, op.operands))
+    key = op.name, op.type, types, tuple(str(operation.attributes[name]) for name in operation.attributes)
+    if key not in known:
+        known[key] = estimate_cycles(build_module([*map(Port, types)], lambda inputs: [(op.rebuild(*inputs), None)]))
+    return known[key]
 
 
 def _total(function: func.FuncOp) -> float:

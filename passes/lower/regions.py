@@ -1,6 +1,6 @@
 """A kernel in the mixed IR: an `scf.execute_region` around its nests or graph ops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mlir import ir
@@ -45,3 +45,22 @@ def enclose(
     ir.Operation.create("scf.yield", [], list(results), ip=ir.InsertionPoint(block))
     set_attributes(region, **attributes)
     return region
+
+
+def rename_operands(op: ir.Operation, renamed: Mapping[ir.Value, ir.Value]) -> None:
+    """In the op, and in all that is inside it."""
+    operands = op.operands
+    for number, operand in enumerate(operands):
+        if operand in renamed:
+            operands[number] = renamed[operand]
+    for region in op.regions:
+        for block in region:
+            for inner in operations(block):
+                rename_operands(inner, renamed)
+
+
+def copy_operations(ops: Iterable[ir.Operation], copies: dict[ir.Value, ir.Value]) -> None:
+    """Builds the ops again at the insertion point. `copies` has the values that they read, and gains their results."""
+    for op in ops:
+        rename_operands(copy := op.clone().operation, copies)
+        copies.update(zip(op.results, copy.results, strict=True))
