@@ -19,7 +19,7 @@ from aicomp.dialects.linalg import read_nests
 from aicomp.dialects.types import Buffer, get_attribute, set_attributes, symbol_count, type_of
 from aicomp.passes.lower.calls import in_order
 from aicomp.passes.lower.dataflow import captured_values
-from aicomp.passes.lower.regions import REGION, body_of, yielded
+from aicomp.passes.lower.regions import REGION, body_of, rename_operands, yielded
 from aicomp.passes.lower.work import operation_count
 from aicomp.passes.registry import define_pass
 
@@ -56,23 +56,12 @@ def _kernel(
         terminator.erase()
         for op in members:
             block.append(op)
-            _rename(op, renamed)
+            rename_operands(op, renamed)
         for value, buffer in zip(results, memrefs[len(inputs) :], strict=True):
             flags = {"writable": ir.UnitAttr.get()}
             ir.Operation.create("bufferization.materialize_in_destination", [], [value, buffer], flags)
         func.ReturnOp([])
     return kernel
-
-
-def _rename(op: ir.Operation, renamed: dict[ir.Value, ir.Value]) -> None:
-    operands = op.operands
-    for number, operand in enumerate(operands):
-        if operand in renamed:
-            operands[number] = renamed[operand]
-    for region in op.regions:
-        for block in region:
-            for inner in operations(block):
-                _rename(inner, renamed)
 
 
 class _Outliner:
