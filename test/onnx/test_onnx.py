@@ -98,18 +98,68 @@ def test_a_loop_is_unrolled(write):
     np.testing.assert_allclose(each, [(x + total) * x for total in (0, 1, 3, 6)], rtol=1e-5)
 
 
-def test_a_branch_on_data_runs_in_pytorch(write):
-    path = write("""
-        g (float[50] x) => (float[50] y) <float zero = {0}> {
-            total = ReduceSum<keepdims = 0>(x)
-            positive = Greater(total, zero)
-            y = If(positive) <
-                then_branch = a () => (float[50] z) { z = Exp(x) }, else_branch = b () => (float[50] z) { z = Neg(x) }>
-        }""")
+BRANCH = """
+    g (float[n] x) => (float[?] y) <float zero = {0}, float[2] w = {2, 3}> {
+        total = ReduceSum<keepdims = 0>(x)
+        positive = Greater(total, zero)
+        y = If(positive) <
+            then_branch = a () => (float[?] z) { e = Exp(x)  s = ReduceSum(w)  z = Mul(e, s) },
+            else_branch = b () => (float[?] z) { z = %s }>
+    }"""
+
+
+@pytest.mark.parametrize("otherwise", ["Neg(x)", "Identity(x)"])
+def test_a_branch_on_data_is_compiled(write, tmp_path, otherwise):
+    calls = [(normal(size) + shift,) for size in (5, 50, 7) for shift in (2, -2)]
+    fast = agrees(write(BRANCH % otherwise), *calls)
+    assert aicomp.explain(fast).compilations == 2
+    aicomp.save(fast, tmp_path / "saved")
+    np.testing.assert_allclose(aicomp.load(tmp_path / "saved")(*calls[-1]), fast(*calls[-1]))
+
+
+def test_branches_of_different_shapes_on_data_run_in_pytorch(write):
+    path = write(BRANCH % "Concat<axis = 0>(x, x)")
     with pytest.warns(aicomp.FallbackWarning):
         agrees(path, (normal(50) + 1,), (normal(50) - 1,), fallback=True)
-    with pytest.raises(aicomp.UnsupportedError, match=r"If \(node 2\).*depends on the data in 'x'"):
+    with pytest.raises(aicomp.UnsupportedError, match=r"If \(node 2\).*its branches give different shapes"):
         aicomp.compile(path, fallback=False)(normal(50))
+
+
+def test_a_loop_on_data_with_a_branch_inside_is_compiled_once(write, tmp_path):
+    path = write("""
+        g (float[2] x, int64 most) => (float[2] last) <bool yes = {1}, float limit = {100}, int64 two = {2}> {
+            last = Loop(most, yes, x) <body = b (int64 i, bool on, float[2] a) => (bool on2, float[2] a2)
+                    <float[2, 2] w = {1, 0.5, 0.25, 1}> {
+                early = Less(i, two)
+                a2 = If(early) <
+                    then_branch = t () => (float[2] z) { z = Add(a, x) },
+                    else_branch = e () => (float[2] z) { z = MatMul(a, w) }>
+                top = ReduceMax<keepdims = 0>(a2)
+                on2 = Less(top, limit)
+            }>
+        }""")
+    fast = agrees(path, *[(abs(normal(2)), np.array(most)) for most in (0, 1, 5, 1000)])
+    assert aicomp.explain(fast).compilations == 1
+    aicomp.save(fast, tmp_path / "saved")
+    inputs = abs(normal(2)), np.array(50)
+    np.testing.assert_allclose(aicomp.load(tmp_path / "saved")(*inputs), fast(*inputs))
+
+
+def test_a_loop_whose_shapes_grow_is_compiled_for_each_count(write):
+    path = write("""
+        g (float[2] x, int64 most) => (float[?] last) <bool yes = {1}> {
+            last = Loop(most, yes, x) <body = b (int64 i, bool on, float[?] a) => (bool on2, float[?] a2) {
+                on2 = Identity(on)
+                a2 = Concat<axis = 0>(a, x)
+            }>
+        }""")
+    agrees(path, *[(normal(2), np.array(most)) for most in (1, 12)])
+
+
+def test_kernels_name_their_nodes(write):
+    fast = agrees(write('g (float[9] x) => (float[9] y) { ["/block/act"] y = Tanh(x) }'), (normal(9),))
+    assert aicomp.explain(fast).kernels[0].sources[0] == "a model.onnx (block.act):0"
+    aicomp.check(fast, normal(9))
 
 
 def test_functions_are_expanded(write):

@@ -1,26 +1,82 @@
-"""Branches and loops, which a trace unrolls, and sequences, which are Python lists.
+"""Branches and loops, and sequences, which are Python lists.
 
-A graph attribute arrives as a function of its inputs. It gives its outputs, and a function for the first as numbers.
+What depends on data becomes control flow in the IR. A known branch is taken while tracing, and a loop is unrolled if
+it is short, or its steps differ in their shapes.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from aicomp.onnx.registry import Known, defines, lone, require
+from aicomp.errors import UnsupportedError
+from aicomp.onnx import tracing
+from aicomp.onnx.registry import Condition, Known, defines, lone, require
+from aicomp.onnx.tracing import DependsOnDataError
 
-Body = Callable[..., tuple[list[Any], Callable[[], Any]]]
+_MOST_UNROLLED = 8  # Steps fuse with each other, but the time to compile grows with their number.
+
+
+class Body(Protocol):
+    """A graph attribute."""
+
+    def __call__(self, inputs: Sequence[Any], known: Sequence[Any] = ()) -> tuple[list[Any], Callable[[], Any]]:
+        """The outputs, and a function for the first of them as numbers. `known` are the first inputs as numbers."""
+
+    def captured(self) -> list[Tensor]:
+        """The tensors that it reads from outside."""
+
+    def apart(self, inputs: Sequence[Any], captured: Sequence[Tensor], *substitutes: Tensor) -> list[Any]:
+        """The outputs, with other tensors in the place of the captured ones."""
 
 
 @defines("If")
-def branch(condition: Known, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return tuple((then_branch if lone(condition) else else_branch)([])[0])
+def branch(condition: Condition, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+    if not isinstance(condition, Tensor):
+        return tuple((then_branch if lone(condition) else else_branch)([])[0])
+    operands = [*{id(tensor): tensor for tensor in (*then_branch.captured(), *else_branch.captured())}.values()]
+    arms = [partial(arm.apart, [], operands) for arm in (then_branch, else_branch)]
+    return tuple(tracing.cond(condition.reshape(()), arms, operands))
 
 
 @defines("Loop")
-def loop(most: Known = None, condition: Known = None, *carried: Any, body: Body, outputs: int) -> tuple[Any, ...]:
+def loop(most: Condition = None, condition: Condition = None, *carried: Any, body: Body, outputs: int) -> Any:
+    if outputs > len(carried) or not tracing.is_active():
+        return _unrolled(most, condition, carried, body, outputs)
+    is_short = type(lone(most)) is int and lone(most) <= _MOST_UNROLLED
+    ways: list[Callable[..., Any]] = [partial(_unrolled, outputs=outputs), _rolled]
+    first, second = ways if is_short else ways[::-1]
+    try:
+        return first(most, condition, carried, body)
+    except UnsupportedError:
+        return second(most, condition, carried, body)
+
+
+def _rolled(most: Any, condition: Any, carried: Sequence[Any], body: Body) -> tuple[Any, ...]:
+    def as_tensor(value: Any, absent: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.reshape(())
+        return torch.full(
+            (), absent if value is None else lone(value), dtype=torch.bool if absent is True else torch.int64
+        )
+
+    def test(number: Tensor, goes_on: Tensor, *rest: Tensor) -> Tensor:
+        return goes_on & (number < rest[-1])
+
+    def step(number: Tensor, goes_on: Tensor, *rest: Tensor) -> list[Tensor]:
+        verdict, *values = body.apart([number, goes_on, *rest[: len(carried)]], captured, *rest[len(carried) : -1])
+        return [number + 1, goes_on if condition is None else verdict.reshape(()), *values]
+
+    captured, limit = body.captured(), as_tensor(most, torch.iinfo(torch.int64).max)
+    start = [as_tensor(0, 0), as_tensor(condition, True), *carried]
+    return tuple(tracing.while_loop(test, step, start, [*captured, limit])[2:])
+
+
+def _unrolled(most: Any, condition: Any, carried: Sequence[Any], body: Body, outputs: int) -> tuple[Any, ...]:
+    if isinstance(most, Tensor) or isinstance(condition, Tensor):
+        raise DependsOnDataError("the number of its steps depends on data, and so do its shapes")
     goes_on, values = condition is None or lone(condition), list(carried)
     rows: list[list[Any]] = []
     while goes_on and (most is None or len(rows) < lone(most)):

@@ -7,20 +7,21 @@ time, apart from the trace: from constants with real tensors, and from symbolic 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from aicomp.differences import tensors_in
 from aicomp.errors import UnsupportedError
 from aicomp.onnx.reader import Graph, Node
-from aicomp.onnx.registry import Known, Operand, lone
+from aicomp.onnx.registry import Condition, Known, Operand, lone
 from aicomp.onnx.shapes import shape_of
+from aicomp.onnx.tracing import DependsOnDataError, note_source, outside_trace
 
 _MEASURES: dict[str, Callable[..., Any]] = {"Shape": shape_of, "Size": lambda x: x.numel(), "SequenceLength": len}
 # For each operator that only moves elements: how many of its inputs those come from.
@@ -43,17 +44,11 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-@contextmanager
-def outside_trace() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
-
-
-def deciding_inputs(graph: Graph) -> list[int]:
-    """The positions of the inputs whose values, and not only their shapes, may decide a shape or a branch."""
+def deciding_inputs(graph: Graph, *kinds: Any) -> list[int]:
+    """The positions of the inputs whose values, and not only their shapes, may reach an operand of these kinds."""
     nodes = [node for part in graph.walk() for node in part.nodes]
     producers = {name: node for node in nodes for name in node.outputs if name}
-    pending = [name for node in nodes for i, name in enumerate(node.inputs) if node.operator.kind_of(i) is Known]
+    pending = [name for node in nodes for i, name in enumerate(node.inputs) if node.operator.kind_of(i) in kinds]
     seen = set()
     while pending:
         if (name := pending.pop()) not in seen:
@@ -75,10 +70,14 @@ class Scope:
         self._values: dict[str, Any] = {}
         self._inner: dict[Graph, Scope] = {}  # The latest run of each branch or body.
         self._known: dict[str, Any] = {**graph.constants, **given}
+        self._substitutes: dict[
+            int, Tensor
+        ] = {}  # A branch that is traced apart has its own tensor for each outer one.
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         self._values = {value.name: tensor for value, tensor in zip(self._graph.inputs, inputs, strict=True)}
         for node in self._graph.nodes:
+            note_source(*node.source)
             results = self._apply(node, self._value)
             if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
                 raise UnsupportedError(f"cannot compile {node.label}: it can give only {len(results)} of its outputs")
@@ -103,11 +102,23 @@ class Scope:
                     number = constant.item() if constant.numel() else 0
                 tensor = torch.full(constant.shape, number, dtype=constant.dtype)
             scope._values[name] = tensor
-        return scope._values[name]
+        return self._local(scope._values[name])
+
+    def _local(self, value: Any) -> Any:
+        if not self._outer:
+            return value
+        if isinstance(value, list):
+            return [*map(self._local, value)]
+        return self._substitutes.get(id(outer := self._outer._local(value)), outer)
 
     def _apply(self, node: Node, fetch: Callable[[str], Any]) -> list[Any]:
         def argument(position: int, name: str) -> Any:
             kind, constant = node.operator.kind_of(position), self._owner(name)._graph.constants.get(name)
+            if kind is Condition:
+                try:
+                    return self.numbers(name)
+                except DependsOnDataError:
+                    return fetch(name)
             is_number = kind is Operand and constant is not None and not constant.dim()
             return self.numbers(name) if kind is Known or is_number else fetch(name)
 
@@ -118,7 +129,7 @@ class Scope:
             arguments = [argument(position, name) if name else None for position, name in enumerate(node.inputs)]
             results = node.operator.function(*arguments, **attributes)
         except UnsupportedError as error:
-            raise UnsupportedError(f"cannot compile {node.label}: {error}") from None
+            raise type(error)(f"cannot compile {node.label}: {error}") from None
         except Exception as error:
             error.add_note(f"in the ONNX operator {node.label}")
             raise
@@ -128,14 +139,7 @@ class Scope:
         if isinstance(attribute, Tensor):
             with outside_trace():
                 return attribute.item(), attribute.dtype
-        return partial(self._run_inner, attribute) if isinstance(attribute, Graph) else attribute
-
-    def _run_inner(self, graph: Graph, inputs: Sequence[Any], known: Sequence[Any] = ()) -> Any:
-        """The outputs, and a function for the first of them as numbers. `known` are the first inputs as numbers."""
-        with outside_trace():
-            given = {value.name: torch.tensor(number) for value, number in zip(graph.inputs, known, strict=False)}
-        scope = self._inner[graph] = Scope(graph, self._weights, given, self)
-        return scope.run(inputs), partial(scope.numbers, graph.outputs[0])
+        return _Body(self, attribute) if isinstance(attribute, Graph) else attribute
 
     def _find(self, name: str) -> Any:
         """A real tensor, or an array of integers of which some are symbolic."""
@@ -144,7 +148,7 @@ class Scope:
             if type(scope._values[name]) is Tensor:
                 return scope._values[name]
             if name not in scope._producers:
-                raise UnsupportedError(f"a shape or a branch depends on the data in {name!r}")
+                raise DependsOnDataError(f"a shape or a branch depends on the data in {name!r}")
             node = scope._producers[name]
             scope._known.update(zip(node.outputs, scope._compute(node), strict=False))
         return scope._known[name]
@@ -156,7 +160,7 @@ class Scope:
             branch = node.attributes["then_branch" if lone(self.numbers(node.inputs[0])) else "else_branch"]
             return [self._inner[branch]._find(name) for name in branch.outputs]
         if any(isinstance(attribute, Graph) for attribute in node.attributes.values()):
-            raise UnsupportedError(f"a shape or a branch depends on the result of {node.label}")
+            raise DependsOnDataError(f"a shape or a branch depends on the result of {node.label}")
         if node.kind == "CastLike":
             source = _fixed(self._find(node.inputs[0]))
             with outside_trace():
@@ -185,6 +189,30 @@ class Scope:
             table += source.ravel().tolist()
         (moved,) = self._apply(node, lambda name: places[name] if name in places else _fixed(self._find(name)))
         return [_settled(np.array(table, dtype=object)[moved.numpy()])]
+
+
+@dataclass(frozen=True)
+class _Body:
+    """See `control.Body`."""
+
+    outer: Scope
+    graph: Graph
+
+    def __call__(self, inputs: Sequence[Any], known: Sequence[Any] = ()) -> tuple[list[Any], Callable[[], Any]]:
+        with outside_trace():
+            given = {value.name: torch.tensor(number) for value, number in zip(self.graph.inputs, known, strict=False)}
+        scope = self.outer._inner[self.graph] = Scope(self.graph, self.outer._weights, given, self.outer)
+        return scope.run(inputs), partial(scope.numbers, self.graph.outputs[0])
+
+    def captured(self) -> list[Tensor]:
+        held = [self.outer._weights.get(id(value)) for part in self.graph.walk() for value in part.constants.values()]
+        values = [*map(self.outer._value, self.graph.outer_names()), *map(self.outer._local, held)]
+        return [*{id(tensor): tensor for tensor in tensors_in(values)}.values()]
+
+    def apart(self, inputs: Sequence[Any], captured: Sequence[Tensor], *substitutes: Tensor) -> list[Any]:
+        scope = Scope(self.graph, self.outer._weights, {}, self.outer)
+        scope._substitutes = dict(zip(map(id, captured), substitutes, strict=True))
+        return scope.run(inputs)
 
 
 def _objects(value: Any) -> Any:

@@ -8,14 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import onnx
+from aicomp.errors import UnsupportedError
 from aicomp.frontend.module import CompiledFunction
 from aicomp.frontend.options import Options
-from aicomp.onnx.interpreter import Scope, deciding_inputs, outside_trace
+from aicomp.frontend.warm import MISS
+from aicomp.onnx.interpreter import Scope, deciding_inputs
 from aicomp.onnx.reader import Graph, Input, from_numpy, read
+from aicomp.onnx.registry import Condition, Known
+from aicomp.onnx.tracing import outside_trace
 
 _ARRAYS = (np.ndarray, np.generic)
+_set_recording = torch._C._set_grad_enabled
 _MOST_DECIDING = 32  # A tensor with more elements is data: code is not compiled for each of its values.
 
 
@@ -54,31 +61,61 @@ class CompiledGraph(CompiledFunction):
     def __init__(self, path: str | os.PathLike[str], options: Options) -> None:
         graph = read(path)
         super().__init__(GraphModule(graph), options)
-        self._path, self._inputs, self._deciding = os.path.abspath(path), graph.inputs, deciding_inputs(graph)
-        self.__name__ = os.path.basename(path)
+        self._path, self._inputs, self.__name__ = os.path.abspath(path), graph.inputs, os.path.basename(path)
         self.input_names, self.output_names = [value.name for value in graph.inputs], graph.outputs
+        self._deciding, self._conditions = deciding_inputs(graph, Known), deciding_inputs(graph, Known, Condition)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs, extra = self.model_arguments(args, kwargs)
-        with torch.no_grad():
-            results = super().__call__(*inputs, **extra)
-        first = args[0] if args else kwargs[self.input_names[0]] if kwargs else None
-        wants_numpy = isinstance(first[0] if isinstance(first, list) and first else first, _ARRAYS)
+        given = self._in_order(args, kwargs) if kwargs or len(args) != len(self._inputs) else args
+        inputs = tuple([value if type(value) is Tensor else _converted(value, _ARRAYS, from_numpy) for value in given])
+        was_recording = torch.is_grad_enabled()
+        _set_recording(False)  # `no_grad` takes as long as a small model.
+        try:
+            results = self._run(inputs)
+        finally:
+            _set_recording(was_recording)
+        first = given[0] if given else None
+        wants_numpy = isinstance(first[0] if type(first) is list and first else first, _ARRAYS)
         return _converted(results, Tensor, _to_numpy) if wants_numpy else results
 
     def model_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, str]]:
-        """What the `GraphModule` is called with."""
-        if len(args) + len(kwargs) != len(self._inputs) or (
-            kwargs and set(self.input_names[len(args) :]) != set(kwargs)
-        ):
-            given = f"{len(args)} by position" + "".join(f", {name!r}" for name in kwargs)
-            raise TypeError(f"the model takes the inputs {self.input_names}, and was given {given}")
-        inputs = [*args, *[kwargs[name] for name in self.input_names[len(args) :]]]
-        inputs = [_converted(value, _ARRAYS, from_numpy) for value in inputs]
+        """What the `GraphModule` is called with, once it has been checked."""
+        inputs = tuple(_converted(value, _ARRAYS, from_numpy) for value in self._in_order(args, kwargs))
         for wanted, value in zip(self._inputs, inputs, strict=True):
             _check(wanted, value)
+        if self._conditions != self._deciding and not self._can_trace(inputs):
+            self._deciding = self._conditions  # Shapes depend on a branch or a loop, so these decide them too.
+        return inputs, self._values_deciding(inputs)
+
+    def _run(self, inputs: tuple[Any, ...]) -> Any:
+        """Inputs that fit compiled code need no other check."""
+        extra = self._values_deciding(inputs) if self._deciding else {}
+        for warm in self._aicomp.warm:
+            if (result := warm(inputs, extra)) is not MISS:
+                return result
+        inputs, extra = self.model_arguments(inputs, {})
+        return super().__call__(*inputs, **extra)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        rest = self.input_names[len(args) :]
+        if len(args) > len(self._inputs) or set(rest) != kwargs.keys():
+            given = f"{len(args)} by position" + "".join(f", {name!r}" for name in kwargs)
+            raise TypeError(f"the model takes the inputs {self.input_names}, and was given {given}")
+        return *args, *[kwargs[name] for name in rest]
+
+    def _values_deciding(self, inputs: tuple[Any, ...]) -> dict[str, str]:
         small = [i for i in self._deciding if isinstance(inputs[i], Tensor) and inputs[i].numel() <= _MOST_DECIDING]
-        return tuple(inputs), {"deciding": json.dumps([(i, inputs[i].tolist()) for i in small])} if small else {}
+        return {"deciding": json.dumps([(i, inputs[i].tolist()) for i in small])} if small else {}
+
+    def _can_trace(self, inputs: tuple[Any, ...]) -> bool:
+        model: Any = self._aicomp.model
+        deciding = self._values_deciding(inputs).get("deciding", "[]")
+        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True) as mode:
+            try:
+                model.run(*_converted([list(inputs), list(model.weights)], Tensor, mode.from_tensor), deciding)
+            except UnsupportedError:
+                return False
+        return True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return compile_file, (self._path, self._aicomp.options)

@@ -31,6 +31,7 @@ class Node:
     inputs: list[str]  # An optional one that is left out has no name.
     outputs: list[str]
     attributes: dict[str, Any]
+    source: tuple[str, int]  # What stands for a file and a line: the model with the node's name, and its number.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Tensor] = field(default_factory=dict)
 
+    def outer_names(self) -> list[str]:
+        """What it reads from the graphs around it."""
+        parts = list(self.walk())
+        own = {name for part in parts for name in (*part.constants, *[value.name for value in part.inputs])}
+        own |= {name for part in parts for node in part.nodes for name in node.outputs}
+        read = [name for part in parts for names in (*[n.inputs for n in part.nodes], part.outputs) for name in names]
+        return [name for name in dict.fromkeys(read) if name and name not in own]
+
     def walk(self) -> Iterator["Graph"]:
         yield self
         for node in self.nodes:
@@ -59,7 +68,7 @@ def read(path: str | os.PathLike[str]) -> Graph:
     with _opened(path) as model:
         opset = next((item.version for item in model.opset_import if item.domain in ("", "ai.onnx")), OLDEST_OPSET)
         require(opset >= OLDEST_OPSET, f"{path} has opset {opset}: convert it to {OLDEST_OPSET} or later")
-        return _Reader(opset, os.path.dirname(os.path.abspath(path))).graph(_expanded(model).graph)
+        return _Reader(opset, *os.path.split(os.path.abspath(path))).graph(_expanded(model).graph)
 
 
 def read_inputs(path: str | os.PathLike[str]) -> list[Input]:
@@ -109,6 +118,7 @@ def _expanded(model: Any) -> Any:
 class _Reader:
     opset: int
     folder: str
+    file: str
 
     def graph(self, proto: Any) -> Graph:
         require(not proto.sparse_initializer, "there are no kernels for sparse tensors")
@@ -117,7 +127,7 @@ class _Reader:
         for number, node in enumerate(proto.node):
             label = f"{'.'.join(filter(None, [node.domain, node.op_type]))} (node {node.name or number!r})"
             try:
-                self._add(graph, node, label)
+                self._add(graph, node, label, number)
             except UnsupportedError as error:
                 raise UnsupportedError(f"cannot compile {label}: {error}") from None
         for value in (*proto.initializer, *proto.input):
@@ -133,7 +143,7 @@ class _Reader:
                 ) from None
         return graph
 
-    def _add(self, graph: Graph, node: Any, label: str) -> None:
+    def _add(self, graph: Graph, node: Any, label: str, number: int) -> None:
         require(_is_defined(node), "there is no such operator in aicomp")
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         if node.op_type == "Constant":
@@ -152,7 +162,8 @@ class _Reader:
             operator.signature.bind(*node.input, **attributes)
         except TypeError as error:
             raise UnsupportedError(f"this form of it is not supported ({error})") from None
-        graph.nodes.append(Node(label, node.op_type, operator, list(node.input), list(node.output), attributes))
+        source = f"{self.file} ({'.'.join(node.name.replace('/', ' ').split()) or node.op_type})", number
+        graph.nodes.append(Node(label, node.op_type, operator, list(node.input), list(node.output), attributes, source))
 
     def _attribute(self, attribute: Any) -> Any:
         require(attribute.type != AttributeProto.SPARSE_TENSOR, "there are no kernels for sparse tensors")

@@ -16,6 +16,7 @@ from aicomp.errors import UnsupportedError
 from onnx import TensorProto
 
 Known = Annotated[Any, "known"]  # An input that decides shapes. It arrives as numbers in lists, which may be symbolic.
+Condition = Annotated[Any, "condition"]  # As `Known` where it can be, and else a tensor.
 Operand = Annotated[Any, "operand"]  # A tensor, or a Python number if it is a constant of rank 0.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
