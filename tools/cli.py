@@ -14,7 +14,7 @@ import aicomp
 from aicomp.files import replacing
 from aicomp.runtime.saved_file import is_saved_model
 from aicomp.timing import median_seconds
-from aicomp.tools.ports import Port, parse_sizes, with_inputs
+from aicomp.tools.ports import Port, parse_sizes, size_names, with_inputs
 
 _COMMANDS = {
     "bench": "time a model beside eager PyTorch and the peers that are installed",
@@ -82,14 +82,17 @@ class _SavedSession:
         start = time.perf_counter()
         self._model = aicomp.load(options.model, threads=options.threads, libraries=options.library)
         self._load_seconds, signatures = time.perf_counter() - start, self._model.signatures
-        # The last takes the most sizes.
-        arguments = signatures[-1 if options.size else 0].items()
-        self._constants = {name: argument["value"] for name, argument in arguments if "value" in argument}
-        declared = [Port(name, a["dtype"], tuple(map(_size, a["shape"]))) for name, a in arguments if "shape" in a]
+        first, widest = signatures[0], signatures[-1]  # The last takes the most sizes.
+        self._constants = {name: argument["value"] for name, argument in widest.items() if "value" in argument}
+        declared = []
+        sizes: dict[Any, int] = {}
+        for name, argument in widest.items():
+            if "shape" in argument:
+                declared.append(port := Port(name, argument["dtype"], _named_shape(name, argument)))
+                pairs = zip(port.shape, first.get(name, {}).get("shape", ()), strict=False)
+                sizes |= {size: 2 for size in size_names([port])} | {size: n for size, n in pairs if type(n) is int}
         declared = with_inputs(declared, options.input)
-        sizes = parse_sizes(options.size, declared)
-        least = {size: 2 for port in declared for size in port.shape if isinstance(size, str)}
-        self.ports = [port.sized(least | sizes) for port in declared]
+        self.ports = [port.sized(sizes | parse_sizes(options.size, declared)) for port in declared]
 
     def prepared(self) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         return self._model, (), {port.name: port.value() for port in self.ports} | self._constants
@@ -103,8 +106,12 @@ class _SavedSession:
         return {"aicomp": {"first_s": first, "ms": 1e3 * median_seconds(lambda: model(**kwargs))}}
 
 
-def _size(formula: Any) -> int | str:
-    return formula if isinstance(formula, int | str) else json.dumps(formula)
+def _named_shape(name: str, argument: Mapping[str, Any]) -> tuple[int | str, ...]:
+    names = argument.get("names", {})
+    return tuple(
+        size if isinstance(size, int) else names.get(str(axis), size if isinstance(size, str) else f"{name}_{axis}")
+        for axis, size in enumerate(argument["shape"])
+    )
 
 
 def _print_race(row: Mapping[str, Mapping[str, Any]]) -> None:

@@ -58,7 +58,8 @@ class Session:
         if self.options.tune:
             fast(*args, **kwargs)
             tuned = aicomp.explain(fast).schedule
-        save_calls(dispatcher.model, self._examples(), dispatcher.options, self.options.output, tuned)
+        shapes = [port.shape for port in sorted(self.declared, key=lambda port: port.is_keyword)]
+        save_calls(dispatcher.model, self._examples(), dispatcher.options, self.options.output, tuned, shapes)
 
     def _examples(self) -> list[Example]:
         """A call of the sizes that were asked for, and calls that between them cover all others."""

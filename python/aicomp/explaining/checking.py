@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from aicomp.differences import relative_error, tensors_in
 from aicomp.errors import MismatchError
-from aicomp.frontend.capture import dynamo, whole
+from aicomp.frontend.capture import dynamo, fakes, whole
 from aicomp.frontend.capture.partition import owner
 from aicomp.frontend.capture.planner import describe, make_plan
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
@@ -96,7 +96,8 @@ def _locate(dispatcher: Dispatcher, frame: Frame, tolerance: float | None) -> tu
     except (NotWholeError, UntraceableError) as error:
         return f"The kernel can be found only in a call that is one graph, and this is not: {error}", None
     options = dataclasses.replace(dispatcher.options, tune=0)
-    nodes, weights, inputs = list(traced.graph.nodes), list(captured.weights), list(captured.examples)
+    nodes, weights = list(traced.graph.nodes), list(captured.weights)
+    inputs = [fakes.example_number(it) if isinstance(it, torch.SymInt) else it for it in captured.examples]
     lines = [user_line(node.meta.get("stack_trace")) for node in nodes]
     for number, node in enumerate(nodes):
         node.meta["stack_trace"] = f'File "{_MARK}", line {number}'

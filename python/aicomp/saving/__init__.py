@@ -53,12 +53,17 @@ def save_calls(
     options: Options,
     path: Path,
     tuned: Mapping[str, Any] | None = None,
+    declared: Sequence[Sequence[int | str]] = (),
 ) -> None:
-    """The model need not have run, so its target may be any processor."""
+    """The model need not have run, so its target may be any processor. `declared` shapes give names to sizes."""
     if not isinstance(target := parse_target(options.target or "cpu", torch.get_num_threads()), CpuTarget):
         raise refusal(f"only CPU models can be saved, and its target is {target.name}")
     schedule = json.loads(options.schedule or "{}") | dict(tuned or {})
     traced = trace_model(model, examples, options)
+    for entry in traced.entries:
+        tensors = [argument for argument in entry.signature["arguments"].values() if "shape" in argument]
+        for argument, shape in zip(tensors, declared, strict=False):
+            argument["names"] = {str(axis): size for axis, size in enumerate(shape) if isinstance(size, str)}
     versions = [versions_of(entry.graph, options.disable, schedule) for entry in traced.entries]
     (write_object if path.suffix == ".o" else _write_model)(path, traced, versions, target)
 

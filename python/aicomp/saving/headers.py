@@ -38,6 +38,7 @@ class Compiled:
 
     number: int
     prepared_bytes: int
+    in_place: tuple[int, ...]
 
 
 def identifier(text: str) -> str:
@@ -65,11 +66,13 @@ def header_for(
     for name in tensors:
         for axis, column in enumerate(zip(*(s["arguments"][name]["shape"] for s in signatures), strict=True)):
             is_fixed = isinstance(column[0], int) and all(size == column[0] for size in column)
-            parameter = f"{inputs[name].removeprefix('in_')}_size{axis}"
+            declared = identifier(signatures[0]["arguments"][name].get("names", {}).get(str(axis), ""))
+            is_usable = declared != "model" and f"n_{declared}" not in sizes.values()
+            parameter = f"n_{declared}" if is_usable else f"{inputs[name].removeprefix('in_')}_size{axis}"
             shapes[name].append(str(column[0]) if is_fixed else sizes.setdefault(repr(column), parameter))
 
     cases = [
-        _case(signature, shapes, inputs, offsets) | {"programs": listed}
+        _case(signature, shapes, inputs, offsets, listed)
         for signature, listed in zip(signatures, programs, strict=True)
     ]
     arguments, written = signatures[0]["arguments"], {name for case in cases for name in case["written"]}
@@ -87,7 +90,11 @@ def header_for(
 
 
 def _case(
-    signature: Mapping[str, Any], shapes: Mapping[str, list[str]], inputs: Mapping[str, str], offsets: Mapping[str, int]
+    signature: Mapping[str, Any],
+    shapes: Mapping[str, list[str]],
+    inputs: Mapping[str, str],
+    offsets: Mapping[str, int],
+    programs: Sequence[Compiled],
 ) -> dict[str, Any]:
     """One kind of call, in terms of the C function's parameters."""
     axes = [pair for name in shapes for pair in zip(signature["arguments"][name]["shape"], shapes[name], strict=True)]
@@ -97,12 +104,21 @@ def _case(
     addresses = [inputs[name] for name in signature["inputs"]]
     addresses += [f"(weights+{offsets[name]})" if name else "0" for name in signature["weights"]]
     updates, numbers = dict(signature["updates"]), itertools.count()
-    results = [
-        addresses[updates[n]] if n in updates else f"out{next(numbers)}" for n in range(len(signature["outputs"]))
-    ]
+    results, copies = [], []  # A new value that the kernels cannot write in place is copied there afterwards.
+    for number, output in enumerate(signature["outputs"]):
+        if number not in updates:
+            results.append(f"out{next(numbers)}")
+        elif all(number in program.in_place for program in programs):
+            results.append(addresses[updates[number]])
+        else:
+            size = _expression(["Mul", f"(int64_t)sizeof({_type(output)})", *output["shape"]], symbols)
+            results.append(f"new{number}")
+            copies.append((results[-1], addresses[updates[number]], size))
     return {
         "test": " && ".join(dict.fromkeys(tests)) or "true",
         "sizes": [_expression(size, symbols) for size in signature["sizes"]],
+        "programs": programs,
+        "copies": copies,
         "addresses": [*addresses, *results],
         "written": [addresses[input] for input in updates.values()],
         "shapes": [[_expression(size, symbols) for size in output["shape"]] for output in _returned(signature)],
@@ -130,7 +146,13 @@ def _type(port: Mapping[str, Any]) -> str:
 
 def _expression(formula: Formula, symbols: Mapping[str, str]) -> str:
     if not isinstance(formula, list):
-        return symbols[formula] if isinstance(formula, str) else f"({formula})" if formula < 0 else str(formula)
+        return (
+            symbols.get(formula, formula)
+            if isinstance(formula, str)
+            else f"({formula})"
+            if formula < 0
+            else str(formula)
+        )
     function, *operands = formula[0], *[_expression(operand, symbols) for operand in formula[1:]]
     if function in _OPERATORS:
         return f"({f' {_OPERATORS[function]} '.join(operands)})"

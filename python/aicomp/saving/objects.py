@@ -66,12 +66,10 @@ def write_object(path: Path, traced: TracedModel, versions: list[list[Version]],
 def _compile(entry: Entry, target: CpuTarget, version: Version, prefix: str, number: int) -> tuple[Any, Compiled]:
     module = parse_module(entry.graph)
     program = pipeline.compile_module(module, target, frozenset(version.disable), version.schedule)
-    if any(output not in program.in_place for output, _ in entry.signature["updates"]):
-        raise refusal("in C, it can write to an argument or a buffer only where its kernels do that in place")
     code = machine_code.optimised(module.operation, target)
     for function in code.functions:
         if function.name in ENTRY_POINTS:
             function.name = f"{prefix}_{function.name}{number}"
         elif function.name in entry.signature["functions"]:
             function.name = entry.signature["functions"][function.name]
-    return code, Compiled(number, program.prepared_bytes)
+    return code, Compiled(number, program.prepared_bytes, program.in_place)
