@@ -107,9 +107,9 @@ class NestWriter:
         lane, lanes = self.emitter.lane.expr, self.emitter.lanes
         choices = []
         for axis in sorted(axes, key=lambda axis: axis == self.schedule.lanes):
-            (origin, size, filled), loop = tile[axis], self.nest.loops[axis]
+            (origin, size, filled, rows), loop = tile[axis], self.nest.loops[axis]
             if axis != self.schedule.lanes:
-                choices.append([(loop, origin + row, TRUE) for row in range(size)])
+                choices.append([(loop, row, TRUE) for row in rows or [origin + n for n in range(size)]])
                 continue
             tails = [TRUE] * (size // lanes - 1) + [
                 TRUE if filled is None else holds(filled - 1 - (size - lanes) - lane)

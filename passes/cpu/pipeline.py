@@ -19,6 +19,7 @@ from aicomp.passes.cpu.order_updates import order_updates
 from aicomp.passes.cpu.pack_factors import pack_factors
 from aicomp.passes.cpu.place_barriers import place_barriers
 from aicomp.passes.cpu.read_words_in_place import read_words_in_place
+from aicomp.passes.cpu.share_tasks import share_tasks
 from aicomp.passes.cpu.shrink_fills import shrink_fills
 from aicomp.passes.cpu.skip_zeros import skip_zeros
 from aicomp.passes.cpu.split_groups import split_groups
@@ -61,6 +62,7 @@ STAGES: dict[str, list[Pass]] = {
         choose_lanes,
         assign_layouts,
         fuse_kernels,
+        share_tasks,
         merge_siblings,
         inline_branches,
     ],

@@ -46,18 +46,22 @@ class Stream:
         """The part of the next slab that falls to `count` steps from the tile's origin."""
         progress, corner = ZERO, {loop: tile[n].origin if n in tile else ZERO for n, loop in enumerate(self.nest.loops)}
         for axis, span, step in self.inner:
-            progress = progress * _trips(span, step) + (tile[axis].origin - span.start) // step
+            progress = progress * _trips(span, step) + ceil_divide(tile[axis].origin - span.start, step)
             corner[self.nest.loops[axis]] = span.start
         axis, span, step = self.outer
         is_last = (tile[axis].origin - span.start + step) // round_up(max(span.lengths or [1]), step)
-        pace = ceil_divide(expr(self.slab * count), self.steps)
+        steps = self.steps
+        if not steps.is_constant:  # An empty range has none.
+            steps = emitter.define(emitter.integer("maxsi", emitter.position(steps), emitter.position(1)), UNBOUNDED)
+        pace = ceil_divide(expr(self.slab * count), steps)
         pace = pace if pace.is_constant else emitter.define(emitter.position(pace), UNBOUNDED)
         memory, start = self._next_slab(
             emitter, tile, self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump
         )
         first = start + progress * pace // count
-        for number in range(ceil_divide(pace.constant, self.line) if pace.is_constant else 1):
-            emitter.prefetch(memory, first + number * self.line)
+        # With few rows, a pace that is known only at run time is more than a line for each step.
+        for offset in map(expr, range(0, pace.constant, self.line)) if pace.is_constant else (ZERO, pace // 2):
+            emitter.prefetch(memory, first + offset)
 
     def _next_slab(self, emitter: Emitter, tile: Mapping[int, Block], offset: Expr) -> tuple[ir.Value, Expr]:
         """After a thread's last slab comes the first of its next weight."""
@@ -72,8 +76,7 @@ class Stream:
 
 
 def _trips(span: Range, step: int) -> Expr:
-    """Never 0, since it is divided by."""
-    return expr(ceil_divide(max(span.lengths), step)) if span.lengths else span.length // step + 1
+    return expr(ceil_divide(max(span.lengths), step)) if span.lengths else (span.length + step - 1) // step
 
 
 def find_streams(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> list[Stream]:

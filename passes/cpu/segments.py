@@ -36,14 +36,14 @@ class Segment(NamedTuple):
     trips: Expr
     tile: int
     filled: Expr | None = None  # For vectors, how many of the tile's iterations are real, unless all are.
-    last: Expr | None = None  # The latest that a tile may start.
+    last: Expr | None = None  # Rows beyond this one repeat it.
 
     def block(self, emitter: Emitter, counter: Expr) -> "Block":
         origin = self.start + counter * self.tile
-        if self.last is not None:
-            earlier = emitter.integer("minsi", emitter.position(origin), emitter.position(self.last))
-            origin = emitter.define(earlier, UNBOUNDED)
-        return Block(origin, self.tile, self.filled)
+        if self.last is None:
+            return Block(origin, self.tile, self.filled)
+        rows = [emitter.integer("minsi", *map(emitter.position, (origin + n, self.last))) for n in range(self.tile)]
+        return Block(origin, self.tile, self.filled, tuple(emitter.define(row, UNBOUNDED) for row in rows))
 
 
 class Block(NamedTuple):
@@ -52,6 +52,7 @@ class Block(NamedTuple):
     origin: Expr
     size: int
     filled: Expr | None
+    rows: tuple[Expr, ...] = ()  # Unless they are consecutive.
 
 
 def static_range(length: Expr) -> Range:
@@ -76,11 +77,13 @@ def cut(emitter: Emitter, span: Range, tile: int, has_lanes: bool, may_repeat: b
     elif has_lanes:
         for size in range(unit, tile + 1, unit):
             segments.append(Segment(start, _indicator(emitter, rest - (size - unit + 1), size - rest), size, rest))
-    elif may_repeat:  # The last tile moves back to fit, and only a range shorter than one tile goes row by row.
-        fits = _indicator(emitter, length - tile)
-        trips = emitter.define(emitter.position(fits * ceil_divide(length, tile)))
-        segments = [Segment(span.start, trips, tile, last=span.start + length - tile)]
-        segments.append(Segment(span.start, emitter.define(emitter.position((1 - fits) * length)), 1))
+    elif may_repeat:  # Some tiles are a row shorter, which is exact unless the range is only a few tiles long.
+        trips = ceil_divide(length, tile)
+        full = emitter.integer("maxsi", emitter.position(length - trips * (tile - 1)), emitter.position(0))
+        whole = emitter.define(full, UNBOUNDED)
+        shorter = emitter.define(emitter.position(trips - whole))
+        segments = [Segment(span.start, whole, tile)]
+        segments.append(Segment(span.start + whole * tile, shorter, tile - 1, last=span.start + length - 1))
     else:
         segments.append(Segment(start, rest, 1))
     segments = [segment for segment in segments if segment.trips]

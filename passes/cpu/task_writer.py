@@ -18,6 +18,7 @@ from aicomp.passes.cpu.nest_writer import NestWriter
 from aicomp.passes.cpu.register_tiles import Vectorised
 from aicomp.passes.cpu.segments import UNBOUNDED, NestSchedule, Range, static_range
 from aicomp.passes.cpu.spans import Span, Stage
+from aicomp.passes.cpu.teamwork import Team
 from aicomp.passes.cpu.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack
 from aicomp.symbolic import ZERO, Expr, Shape, Variable, ceil_divide, expr, product, unflatten
@@ -95,11 +96,15 @@ def write_task(
     task: ir.Value,
     target: CpuTarget,
     hints: Sequence[int],
+    team: Team | None = None,
 ) -> Expr:
     """Gives the bytes of scratch memory that it uses."""
     tasks = Tasks(stages, target)
     cuts, lengths = tasks.cuts(emitter, task)
     needed = spans.stage_spans(tasks.stages, cuts)
+    base = ZERO
+    if team:
+        lengths, base = {key: team.task_rows(stages[-1], size) for key, size in lengths.items()}, team.scratch_offset()
 
     buffers = [_local_buffer(stage, part, emitter.lanes) for stage, part in zip(stages[:-1], needed, strict=False)]
     last_reads = {source: number for number, stage in enumerate(tasks.stages) for source in stage.sources}
@@ -107,9 +112,8 @@ def write_task(
     memories = dict(memories)
     for number, buffer in enumerate(buffers):
         length = emitter.position(buffer.bytes // buffer.tensor.dtype.bytes)
-        view = create(
-            "memref.view", flat_memref(buffer.tensor.dtype), scratch, emitter.position(offsets[number]), length
-        )
+        start = emitter.position(base + offsets[number])
+        view = create("memref.view", flat_memref(buffer.tensor.dtype), scratch, start, length)
         memories[stages[number].result] = Memory(view, buffer, tuple(span.start for span in needed[number]))
     for stage, part in zip(stages, needed, strict=True):
         with stage.operation.location, emitter.scope():
@@ -117,7 +121,11 @@ def write_task(
                 _range(emitter, span, lengths.get((span.start, span.size), _size(span, extent)), extent)
                 for span, extent in zip(part, stage.nest.type.shape, strict=True)
             ]
-            _write_stage(emitter, stage, ranges, memories)
+            if team and buffers:
+                team.meet()
+            _write_stage(emitter, stage, team.share(stage, ranges) if team else ranges, memories)
+    if team and buffers:
+        team.meet()
     return total
 
 

@@ -31,6 +31,7 @@ from aicomp.passes.cpu.external_kernels import drop_tensor_declarations, write_e
 from aicomp.passes.cpu.line_kernels import LINE_KERNELS, line_task_count, write_line_task
 from aicomp.passes.cpu.sparse_kernel import SparseTask
 from aicomp.passes.cpu.task_writer import Memory, Tasks, first_stream, write_task
+from aicomp.passes.cpu.teamwork import Team, is_shared
 from aicomp.passes.cpu.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
@@ -57,16 +58,23 @@ def _function(name: str, types: Sequence[ir.Type], before: func.FuncOp) -> func.
     return function
 
 
-def _share_out(emitter: Emitter, task: func.FuncOp, count: Expr, arguments: list[ir.Value]) -> None:
+def _share_out(
+    emitter: Emitter, task: func.FuncOp, count: Expr, arguments: list[ir.Value], shared: Generic | None
+) -> None:
     *passed, thread, threads = arguments
     number, team = emitter.define(thread), emitter.define(threads)
     first, end = [
         emitter.integer("divui", emitter.position(count * (number + side) + team - 1), threads) for side in (0, 1)
     ]
+    place = []
+    if shared:
+        together, (zero, one) = is_shared(emitter, shared), map(emitter.position, (0, 1))
+        choices = zip((zero, one, thread, threads), (first, end, zero, one), strict=True)
+        first, end, *place = [arith.select(together, *choice) for choice in choices]
     loop = scf.ForOp(first, end, emitter.position(1))
     with emitter.inside(loop.body):
         is_last = arith.cmpi(arith.CmpIPredicate.eq, arith.addi(loop.induction_variable, loop.step), end)
-        func.CallOp(task, [*passed, loop.induction_variable, is_last])
+        func.CallOp(task, [*passed, loop.induction_variable, is_last, *place])
         scf.YieldOp([])
 
 
@@ -112,8 +120,10 @@ class Lowering:
             passed = [*arguments[:sizes], *map(memory_of, tensors), *arguments[-5:]]
             values = [*tensors, *[stage.result for stage in stages]]
             wiring = [(stage.nest, repr(stage.attributes), *map(values.index, stage.inputs)) for stage in stages]
+            shared = stages[-1] if stages and "shared_rows" in stages[-1].attributes else None
             if (key := op or (*wiring, *map(body.buffer, tensors))) not in self.tasks:
                 types = [*[value.type for value in passed[:-1]], element_type(DType.bool)]
+                types += [ir.IndexType.get()] * 2 * bool(shared)
                 task = _function(f"{kernel.name.value}_task{number}", types, lowered)
                 memories = {v: Memory(task.arguments[n], body.buffer(v)) for n, v in enumerate(tensors, sizes)}
                 self.tasks[key] = self._write(task, sizes, op or stages, memories)
@@ -123,14 +133,15 @@ class Lowering:
                 emitter = Emitter(1, arguments[:sizes])
                 if following := next(filter(None, streams[number + 1 :]), None):
                     passed[-5] = _advanced(emitter, arguments[following[0]], emitter.define(passed[-2]) * following[1])
-                _share_out(emitter, task, count, passed)
+                _share_out(emitter, task, count, passed, shared)
         set_attributes(lowered.operation, scratch_bytes=upper_bound(scratch))
         kernel.erase()
 
     def _write(
         self, task: func.FuncOp, sizes: int, part: graph.Op | list[Generic], memories: dict[ir.Value, Memory]
     ) -> TaskFunction:
-        *arguments, ahead, scratch, status, number, is_last = task.arguments
+        arguments = list(task.arguments)
+        ahead, scratch, status, number, is_last, *place = arguments[sizes + len(memories) :]
         with ir.InsertionPoint.at_block_terminator(task.entry_block):
             emitter = Emitter(lane_count(self.target), arguments[:sizes], status)
             emitter.ahead = ahead, is_last
@@ -142,7 +153,8 @@ class Lowering:
                 write_line_task(emitter, part, memories, number)
                 count, scratch_bytes = line_task_count(part, emitter.lanes), ZERO
             else:
-                scratch_bytes = write_task(emitter, part, memories, scratch, number, self.target, self.hints)
+                team = Team(emitter, *place) if place else None
+                scratch_bytes = write_task(emitter, part, memories, scratch, number, self.target, self.hints, team)
                 count = Tasks(part, self.target).count
         self.library |= emitter.library
         return TaskFunction(task, count, scratch_bytes)

@@ -19,6 +19,7 @@ OPTIMISATIONS = {
     "dot-products": "the instructions that multiply pairs of bfloat16s, or four bytes, at once",
     "split-reductions": "cutting long reductions into chunks",
     "fuse-reductions": "kernels of several stages, whose intermediates stay in the cache",
+    "share-tasks": "threads working on one task together when a symbolic kernel has few rows",
     "merge-siblings": "one launch for kernels that share an input",
     "propagate-layouts": "choosing layouts over the whole graph",
     "blocked-layouts": "blocked channels and packed panels",
