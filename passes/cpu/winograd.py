@@ -200,7 +200,7 @@ class _Writer:
 
             return _transform(apply, span, pixel, a, b)
 
-        shape = (self.side, self.side, *type_of(image).shape[:2], *self.tiles)
+        shape: list[Size] = [self.side, self.side, *type_of(image).shape[:2], *self.tiles]
         return self._map(shape, image, body, [self.side, self.side, 1, 1, 1, 1])
 
     def _map(self, shape: Sequence[Size], input: ir.Value, body: Callable[..., Scalar], unroll: list[int]) -> ir.Value:

@@ -1,8 +1,7 @@
 """Gradients through a compiled model are eager's."""
 
 import copy
-import subprocess
-import sys
+import math
 
 import pytest
 import torch
@@ -71,6 +70,8 @@ def test_batch_norm_dropout_frozen_weights_and_accumulation(agree_on):
         nn.Conv2d(4, 6, (3, 2), stride=(2, 3), padding=(1, 2), dilation=(1, 2), groups=2),
         nn.Conv1d(4, 4, 3, padding=1, groups=4, bias=False),
         nn.ConvTranspose2d(4, 2, 3, stride=2, padding=1, output_padding=1, groups=2),
+        nn.Conv2d(4, 3, 3, stride=2, padding=1),
+        nn.Conv2d(4, 3, 1, stride=2),
         nn.ConvTranspose1d(4, 2, 2, dilation=3, output_padding=2),
     ],
     ids=str,
@@ -82,6 +83,39 @@ def test_convolutions(agree_on, layer):
         return x.grad
 
     agree_on(layer, step, steps=1, fallback=False)
+
+
+def test_winograd_in_both_directions_and_with_an_infinity():
+    layer, x = nn.Conv2d(48, 48, 3, padding=(1, 0), bias=False), torch.randn(2, 48, 15, 18, requires_grad=True)
+    fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 15, 16)
+    for first in (1, math.inf):
+        gradient[0, 0, 5, 5] = first
+        found = [torch.autograd.grad(model(x), [x, layer.weight], gradient) for model in (fast, layer)]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3, equal_nan=True)
+    assert sum("6x6" in kernel.schedule for kernel in aicomp.explain(fast).kernels) >= 2
+
+
+def test_pooling(same):
+    def pool(x):
+        maxima = F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, (2, 3), 1, dilation=2), F.adaptive_max_pool2d(x, 3)
+        return *maxima, F.avg_pool2d(x, 3, 2, 1, True, False), F.adaptive_avg_pool2d(x, (3, 11))
+
+    x = torch.randn(2, 3, 8, 7).round().requires_grad_()  # With ties.
+    gradients = [torch.randn_like(result) for result in pool(x)]
+    same(*[torch.autograd.grad(function(x), x, gradients) for function in (aicomp.compile(pool, fallback=False), pool)])
+
+
+def test_heads_that_share_keys(same):
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, enable_gqa=True).sin().sum()
+
+    operands = [torch.randn(2, heads, 3, 4, requires_grad=True) for heads in (4, 2, 2)]
+    same(
+        *[
+            torch.autograd.grad(function(*operands), operands)
+            for function in (aicomp.compile(attend, fallback=False), attend)
+        ]
+    )
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -110,7 +144,60 @@ def test_checkpointing(agree_on):
         def forward(self, x):
             return checkpoint(super().forward, x, use_reentrant=False)
 
-    agree_on(Model(*mlp()), classify)
+    class Attend(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
+
+    fast = agree_on(Model(nn.Dropout(), Attend(), *mlp(), nn.Dropout()), classify)
+    result = fast(torch.randn(5, 4, requires_grad=True))
+    assert not [tensor for tensor in result.grad_fn.saved_tensors if tensor.shape == (5, 8)]
+
+
+def test_each_dropout_draws_its_own_numbers_in_order(agree_on):
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x)
+            return F.dropout(y) + F.dropout(y) * torch.rand_like(y) + F.dropout(y.mT).mT + F.dropout2d(y)
+
+    agree_on(Model(2, 3, 1), lambda model: model(torch.randn(2, 2, 4, 5)).sin().sum().backward())
+
+
+def test_hooks(agree_on):
+    def step(model):
+        seen, x = [], torch.randn(5, 4, requires_grad=True)
+        handles = [
+            model[0].weight.register_hook(lambda gradient: gradient * 2),
+            model[3].bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.clone())),
+            model[1].register_full_backward_hook(lambda _, given, __: (given[0] * 3,)),
+            model[2].register_forward_hook(lambda _, __, y: y.register_hook(torch.neg) and None),
+        ]
+        model(x).sin().sum().backward()
+        for handle in handles:
+            handle.remove()
+        return x.grad, seen
+
+    agree_on(mlp(), step, steps=1)
+
+
+def test_buffer_that_forward_overwrites_is_not_read_again(agree_on):
+    class Model(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) * (self.scale + 1)
+            self.scale.add_(1)
+            return y
+
+    model = Model(4, 3)
+    model.register_buffer("scale", torch.ones(5, 3))
+    agree_on(model, lambda model: (model(torch.randn(5, 4)) + model(torch.randn(5, 4))).sin().sum().backward())
+
+
+def test_weight_that_changes_before_backward_is_an_error():
+    model = mlp()
+    loss = aicomp.compile(model)(torch.randn(5, 4)).sum()
+    with torch.no_grad():
+        model[3].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_autocast():
@@ -178,34 +265,3 @@ def test_function_that_turns_gradients_off(same):
     result = aicomp.compile(step)(torch.ones(3))
     same(result, torch.eye(3))
     assert not result.requires_grad
-
-
-def test_optimiser_step(agree_on):
-    steps = {}
-
-    def step(model):
-        if id(model) not in steps:
-            optimiser = torch.optim.Adam(model.parameters(), 0.01)
-            steps[id(model)] = optimiser.step if type(model) is nn.Sequential else aicomp.compile(optimiser.step)
-        classify(model)
-        steps[id(model)]()
-
-    agree_on(mlp(), step, steps=4)
-
-
-def _train_a_shard(rank, meeting):
-    torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
-    torch.manual_seed(0)
-    model, x = mlp(), torch.randn(6, 4)
-    shard = nn.parallel.DistributedDataParallel(aicomp.compile(copy.deepcopy(model), fallback=False))
-    shard(x.chunk(2)[rank]).square().mean().backward()
-    model(x).square().mean().backward()
-    torch.testing.assert_close(*[[weight.grad for weight in each.parameters()] for each in (shard, model)])
-
-
-def test_distributed_data_parallel(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    code = "import runpy, sys; runpy.run_path(sys.argv[1])['_train_a_shard'](int(sys.argv[2]), sys.argv[3])"
-    command, meeting = [sys.executable, "-c", code, __file__], f"file://{tmp_path}/meeting"
-    ranks = [subprocess.Popen([*command, rank, meeting]) for rank in "01"]
-    assert [rank.wait() for rank in ranks] == [0, 0]

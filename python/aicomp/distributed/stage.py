@@ -17,7 +17,7 @@ MicroBatch = tuple[int, list[Tensor]]  # The tensors are padded beyond that many
 
 
 class Stage:
-    """Every process makes the same calls of its stage. The first one's arguments count, and the last gets the results."""
+    """Every process makes the same calls. The first one's arguments count, and the last gets the results."""
 
     def __init__(self, program: StageProgram, before: Link | None, after: Link | None) -> None:
         self._program, self._before, self._after = program, before, after
@@ -89,7 +89,8 @@ class Stage:
         if self._is_running:
             raise RuntimeError("an earlier stream of this stage is still open")
         program, self._is_running = self._program, True
-        inbox, outbox = self._before and Inbox(self._before, program.inputs), self._after and Outbox(self._after)
+        inbox = Inbox(self._before, program.inputs) if self._before else None
+        outbox = Outbox(self._after) if self._after else None
         source = _Ahead(iter(inbox) if inbox else own)
         error: Exception | None = None
         try:

@@ -15,7 +15,6 @@ from aicomp import pipeline
 from aicomp.dialects.context import parse_module
 from aicomp.frontend import codegen, devices
 from aicomp.passes.gpu import pipeline as gpu_pipeline
-from aicomp.runtime import cpu
 from aicomp.runtime.cuda_launches import bind, evaluate
 from gpu.emulator import interpreter
 from gpu.emulator.memory import Memory
@@ -39,8 +38,11 @@ def _host(address, size):
 
 
 class Executable:
-    def __init__(self, program):
+    def __init__(self, program, borrow=None):
         self.program, self.prepared = program, np.zeros(program.prepared_bytes, np.uint8)
+
+    def latest_ticks(self):
+        return None
 
     def prepare(self, _, *values):
         if "prepare" in self.program.launch:
@@ -93,7 +95,7 @@ def emulated(target):
     devices.device_for.cache_clear()
     with (
         mock.patch.object(codegen, "generate", generate),
-        mock.patch.object(cpu, "Executable", Executable),
+        mock.patch.object(devices, "Executable", Executable),
         mock.patch("aicomp.frontend.cache.read", return_value=[]),
         mock.patch("aicomp.frontend.cache.write"),
     ):

@@ -1,11 +1,13 @@
 """Gradient operators that PyTorch has no decomposition for, in terms of operators that have kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from aicomp.frontend.capture import fakes
 
 aten = torch.ops.aten
 
@@ -63,9 +65,37 @@ def _cudnn_attention(*arguments: Any, scale: float | None = None) -> Any:
     return _attention(*arguments[:5], totals, dropout, is_causal, attn_mask=arguments[8], scale=scale)
 
 
+def _trilinear(*arguments: Any) -> Any:
+    """The gradients of `nn.Bilinear`, whose forward has a converter."""
+    factors, new_axes, summed = list(arguments[:3]), arguments[3:6], arguments[6]
+    if list(summed) == [2, 3]:
+        return NotImplemented
+    for number, axes in enumerate(new_axes):
+        for axis in sorted(axes):
+            factors[number] = factors[number].unsqueeze(axis)
+    terms = factors[0] * factors[1] * factors[2]
+    return terms.sum(summed) if summed else terms
+
+
+def _nearest(gradient: Tensor, sizes: Sequence[int], shape: Sequence[int], *scales: float | None) -> Any:
+    """Other ratios are rounded, and the rounding picks the pixel."""
+    for ratio in (2, 4, 8):
+        if fakes.same_sizes(sizes, [size * ratio for size in shape[2:]]) and set(scales) <= {None, ratio}:
+            return aten.avg_pool2d.default(gradient, [ratio] * 2, divisor_override=1)
+    return NotImplemented
+
+
+def _shrink(gradient: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0, gradient)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention,
     aten._scaled_dot_product_flash_attention_backward.default: _flash_attention,
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_attention,
     aten._scaled_dot_product_cudnn_attention_backward.default: _cudnn_attention,
+    aten._trilinear.default: _trilinear,
+    aten.upsample_nearest2d_backward.default: _nearest,
+    aten.hardshrink_backward.default: _shrink,
+    aten.softshrink_backward.default: _shrink,
 }

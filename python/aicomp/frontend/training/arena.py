@@ -11,13 +11,13 @@ import threading
 import weakref
 from collections import deque
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from aicomp.frontend.devices import Device, device_for
-from aicomp.runtime.cpu import Block, Executable
+from aicomp.runtime.cpu import Block
 
 CAPACITY = 512 << 20  # Bytes. Nothing else can use the arena's idle pages, so there is a limit to them.
 LEAST = 64 << 10  # The C library keeps smaller blocks itself.
@@ -109,6 +109,8 @@ def training_device(device: torch.device) -> Device:
     """PyTorch's allocator for a GPU keeps its memory already."""
     if device.type != "cpu":
         return device_for(device)
-    arena = shared_arena()
-    load = partial(Executable, borrow=arena.workspace)
-    return dataclasses.replace(_CPU, load=load, allocate=arena.allocate, large_allocator=lambda: arena.allocate)
+    arena, cpu = shared_arena(), cast(Any, device_for(device))
+    load = partial(cpu.load, borrow=arena.workspace)
+    return dataclasses.replace(
+        device_for(device), load=load, allocate=arena.allocate, large_allocator=lambda: arena.allocate
+    )

@@ -1,5 +1,6 @@
 """Has AOTAutograd derive a graph's gradients, and compiles the forward and the backward graph."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 from unittest import mock
@@ -11,6 +12,8 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config, partitioners
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.utils.checkpoint import CheckpointPolicy
 
 from aicomp.errors import CompileError
 from aicomp.frontend import private
@@ -45,6 +48,8 @@ def with_backward(
             runner: Runner = derive(module, list(examples))
     except (CompileError, UntraceableError, RestartAnalysis):
         raise
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise UntraceableError(f"its gradients need {error.func}, whose size or value depends on data") from error
     except Exception as error:
         raise UntraceableError(f"deriving its gradients failed with {type(error).__name__}: {error}") from error
     return runner
@@ -65,6 +70,10 @@ class _Compiler:
             with private.autocast_disabled(), torch.no_grad():
                 return choose_saved(graph, roles.required_fw_nodes, roles.required_bw_nodes)
 
+        for node in joint.graph.nodes:  # A checkpoint keeps its random numbers: drawing them is slow.
+            if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                for result in (node, *(user for user in node.users if user.target is operator.getitem)):
+                    result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         self._layouts = Layouts(joint.graph)
         with mock.patch.object(partitioners, "choose_saved_values_set", choose):
             forward, backward = partitioners.min_cut_rematerialization_partition(joint, examples, **options)

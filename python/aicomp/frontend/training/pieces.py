@@ -39,7 +39,7 @@ def _names(nodes: Iterable[fx.Node]) -> list[str]:
 
 def _cuts(graph: fx.Graph, work: list[fx.Node]) -> list[int]:
     """Where in `work` each piece ends: as late as memory allows, and where little is passed on."""
-    births, deaths = {node: number + 1 for number, node in enumerate(work)}, {}
+    births, deaths = {node: number + 1 for number, node in enumerate(work)}, dict[fx.Node, int]()
     for number, node in enumerate(work):
         deaths |= dict.fromkeys(_needs(node.all_input_nodes), number + 1)
     results = _needs(graph.output_node().all_input_nodes)
@@ -58,7 +58,7 @@ def _cuts(graph: fx.Graph, work: list[fx.Node]) -> list[int]:
 
     cuts = [0]
     while cuts[-1] < len(work):
-        start, ends, workspace = cuts[-1], [], 0
+        start, ends, workspace = cuts[-1], list[int](), 0
         for end in range(start + 1, len(work) + 1):
             workspace = max(workspace, passed[end])
             if ends and saved[start] + passed[start] + made[end] + workspace > budget:
@@ -93,7 +93,7 @@ def in_pieces(
     for piece, *_ in steps:
         layouts.read(piece)
         layouts.write(piece, private)
-    calls = [(compile_graph(piece), *names) for piece, *names in steps]
+    calls = [(compile_graph(piece), reads, writes, last_reads) for piece, reads, writes, last_reads in steps]
     outputs: Any = graph.output_node().args[0]
     input_names, output_names = _names(inputs), [node and node.name for node in outputs]
 

@@ -76,7 +76,7 @@ def _by_phase(x: Array, weight: Array, strides: Sequence[int], padding: Sequence
     part = (*shape[:2], *sizes)
 
     def convolved(phase: Sequence[int]) -> Array:
-        taps, low = weight, []
+        taps, low = weight, list[int]()
         for axis, (offset, stride, pad) in enumerate(zip(phase, strides, padding, strict=True), start=2):
             before, first = divmod(int(weight.shape[axis]) - 1 - pad - offset, stride)
             if not (count := len(range(first, int(weight.shape[axis]), stride))):

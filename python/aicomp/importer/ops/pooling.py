@@ -113,7 +113,7 @@ def adaptive_max_pool(rank: int, call: Call, x: Array, _: Any) -> Results:
 
 
 def _spread(shares: Array, axis: int, size: Expr, reach: int, window: Index, margin: Index) -> Array:
-    """Element `i` of the axis sums the shares `window(i, k)` for each `k` below `reach` whose `margin` is not negative."""
+    """Element `i` of the axis sums the shares `window(i, k)`, for each `k` below `reach` with `margin(i, k) >= 0`."""
     low = [reach * (other == axis) for other in range(shares.rank)]
     padded = shares.pad(low, replace(shares.shape, axis, 2 * reach + shares.shape[axis] + size))
     shape = replace(shares.shape, axis, size, reach)
