@@ -191,9 +191,9 @@ def quantize_before_pooling(op: Op) -> ir.Value | None:
     return pool.rebuild(op.rebuild(pool.input, *[number(value, DType.float32).value for value in (factor, zero)]))
 
 
-def _expand(op: Op, kept: set[ir.Value]) -> ir.Value | None:
-    if op.result in kept:
-        return None
+def _expand(op: Op, kept: set[ir.Value], is_asked: bool) -> ir.Value | None:
+    if op.result in kept:  # A zero point that is an integer stays in the sum.
+        return None if is_asked else op.rebuild(*op.operands[:2], Array(op.operands[2]).to(DType.int32).value)
     values, scale, zero = (Array(operand).to(DType.float32) for operand in op.operands)
     is_centred = _known(Array(op.operands[2])) == 0
     return ((values if is_centred else values - zero) * scale).to(op.type.dtype).value
@@ -215,5 +215,5 @@ def factor_out_scales(module: ir.Operation) -> None:
     kept: set[ir.Value] = set()
     rule = partial(_factor_out, module=module, steady=steady(), kept=kept)
     rewrite(module, [pattern("matmul", "conv")(rule)], revisit=False)
-    rewrite(module, [pattern("dequantize")(partial(_expand, kept=kept))], revisit=False)
+    rewrite(module, [pattern("dequantize")(partial(_expand, kept=kept, is_asked=bool(get_attribute(module, "weights"))))], revisit=False)
     graph_dce(module)

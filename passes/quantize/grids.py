@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aicomp.dialects import graph
-from aicomp.dialects.array import Array, number
+from aicomp.dialects.array import Array, number, where
 from aicomp.dtypes import DType
 
-LEAST_SCALE = 2.0**-126  # It has a finite reciprocal. Values that are all zero get it.
+LEAST_SCALE = 2.0**-126  # It has a finite reciprocal. Only values that are all zero get less: 0.
 
 
 class Grid(NamedTuple):
@@ -20,7 +20,7 @@ class Grid(NamedTuple):
 
     def quantize(self, values: Array, dtype: DType) -> Array:
         known = graph.producer(self.scale.value, "full")
-        operands = values.wide, number(1 / known["value"], DType.float32) if known else 1 / self.scale, self.zero.wide
+        operands = values.wide, number(1 / known["value"], DType.float32) if known else 1 / self.scale.maximum(LEAST_SCALE), self.zero.wide
         return Array(graph.quantize(*[operand.value for operand in operands], self.least, self.greatest, dtype))
 
     def dequantize(self, steps: Array, dtype: DType) -> Array:
@@ -34,7 +34,8 @@ def spanning(values: Array, axes: Sequence[int], least: int, greatest: int, dtyp
     if dtype == DType.bfloat16:
         share *= 1 + 2**-8  # Rounding the scale must not leave the ends out.
     scale = (high * share - low * share).maximum(LEAST_SCALE).to(dtype)
-    return Grid(scale, (least - (low / scale).apply("round")).to(dtype), least, greatest)
+    zero = least - (low / scale).apply("round")
+    return Grid(where(low.equals(high), 0, scale), zero.to(dtype), least, greatest)
 
 
 def symmetric(values: Array, axes: Sequence[int]) -> Grid:
