@@ -117,6 +117,14 @@ class CompiledModule(_Compiled):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._aicomp.model, name, value)
 
+    # It stands for the module in tables that are keyed by modules, such as the one where FSDP keeps its state.
+    def __hash__(self) -> int:
+        return hash(self._aicomp.model)
+
+    def __eq__(self, other: object) -> bool:
+        dispatcher = dispatcher_of(other)
+        return bool(self._aicomp.model == (dispatcher.model if dispatcher else other))
+
     def __delattr__(self, name: str) -> None:
         delattr(self._aicomp.model, name)
 
