@@ -15,6 +15,7 @@ from aicomp.dialects.function import functions, input_ports, operations, returne
 from aicomp.dialects.graph import Op, producer
 from aicomp.dialects.types import IndexMap, Tensor, compose, loop_index, type_of
 from aicomp.passes.graph.graph_dce import graph_dce
+from aicomp.passes.graph.views import VIEWS, source_index
 from aicomp.passes.lower.dataflow import update_pairs
 from aicomp.passes.registry import define_pass, is_enabled
 from aicomp.symbolic import ONE, ZERO, Shape, dense_strides, dot, unflatten
@@ -33,16 +34,6 @@ class Write(NamedTuple):
 class Change(NamedTuple):
     base: ir.Value
     writes: list[Write]
-
-
-def _source_index(view: Op) -> Shape:
-    """Where an element of the view is in its operand."""
-    index, source = view.type.index, type_of(view.input)
-    if view.name == "view":
-        return tuple(view["map"].over(view.type.shape))
-    if view.name == "transpose":
-        return tuple(index[view["permutation"].index(axis)] for axis in range(len(index)))
-    return unflatten(dot(index, dense_strides(view.type.shape)), source.shape)
 
 
 def _result_index(view: Op) -> Shape:
@@ -67,9 +58,9 @@ class _Versions:
         """The version of which the value is just that window."""
         index = type_of(value).index
         while value not in self.changes or type_of(value) != whole or index != window:
-            if not (view := producer(value, "view", *_REARRANGEMENTS)):
+            if not (view := producer(value, *VIEWS)):
                 return None
-            value, index = view.input, compose(_source_index(view), view.type.shape, index)
+            value, index = view.input, compose(source_index(view), view.type.shape, index)
         return value
 
     def _within(self, value: ir.Value, window: Shape, whole: Tensor) -> Change | None:

@@ -54,7 +54,11 @@ class Decoder:
             return NOT_COVERED
         if not any(getattr(layer, "is_initialized", True) for layer in growing.layers):
             return self._prompt(*args, **kwargs)
-        if not isinstance(tokens, Tensor) or tokens.dim() < 2 or not (steps := self.steps(name, cache, tokens.shape[1])):
+        if (
+            not isinstance(tokens, Tensor)
+            or tokens.dim() < 2
+            or not (steps := self.steps(name, cache, tokens.shape[1]))
+        ):
             return NOT_COVERED
         if (outcome := steps.take(self._step, tokens.shape[1], args, others)) is NOT_COVERED:
             return NOT_COVERED

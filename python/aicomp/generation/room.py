@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from aicomp.runtime.cpu import ask_for_huge_pages
+from aicomp.runtime.cpu import HUGE_PAGE, ask_for_huge_pages
+from aicomp.symbolic import round_up
 
 TOKENS = -2  # The axis, in [batch, heads, tokens, features].
 LEAST_SPARE = 64  # Tokens. With half its length to spare besides, a cache moves so seldom that it costs nothing.
-MOST_SPARE_BYTES = 1 << 30  # For tokens that are merely expected: a system may refuse to promise more than it has.
-HUGE_PAGE_BYTES = 64 << 20  # Of empty room. On huge pages, which spare faults and the TLB, it takes memory too.
+MOST_SPARE_BYTES = 256 << 20  # For tokens that are merely expected, and may never come.
 _USUAL_ATTRIBUTES = {*vars(DynamicCache()), "_is_user_defined"}
 
 
@@ -45,12 +45,14 @@ def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, *tensor.shape[:TOKENS], tensor.shape[-1]
 
 
-def _reserve(shape: tuple[int, ...], dtype: torch.dtype, filled: int) -> Tensor:
-    """Zeros that take no memory until they are written."""
+def _reserve(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros, on huge pages: the faults of small ones would take longer than the copy that fills them."""
     size = math.prod(shape) * dtype.itemsize
-    stack = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), dtype=dtype).view(shape)
-    if size // shape[TOKENS] * (shape[TOKENS] - filled) <= HUGE_PAGE_BYTES:
-        ask_for_huge_pages(stack.data_ptr(), size)
+    pages = mmap.mmap(
+        -1, round_up(size, HUGE_PAGE if size > HUGE_PAGE // 8 else 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    )
+    stack = torch.frombuffer(pages, dtype=dtype, count=math.prod(shape)).view(shape)
+    ask_for_huge_pages(stack.data_ptr(), len(pages))
     return stack
 
 
@@ -67,7 +69,7 @@ class Room:
         stacks = []
         for (dtype, *outer, features), group in itertools.groupby(tensors_of(cache), _kind_of):
             tensors = list(group)
-            stacks.append(_reserve((len(tensors), *outer, capacity, features), dtype, self.length))
+            stacks.append(_reserve((len(tensors), *outer, capacity, features), dtype))
             for buffer, held in zip(stacks[-1].narrow(TOKENS, 0, self.length), tensors, strict=True):
                 buffer.narrow(TOKENS, -held.shape[TOKENS], held.shape[TOKENS]).copy_(held)
         self.stacks = tuple(stacks)
