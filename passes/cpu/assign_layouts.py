@@ -56,7 +56,8 @@ class Reader:
 
     @classmethod
     def of(cls, nest: Nest, lanes: int, load: Scalar, width: int) -> "Reader":
-        wanted = None if lanes == NO_LANES else minor_axis(load.data.index, nest.loops[lanes], width)
+        shape = nest.operands[load.data.operand].shape
+        wanted = None if lanes == NO_LANES else minor_axis(load.data.index, shape, nest.loops[lanes], width)
         return cls(nest, lanes, load.data.index, load in nest.term_loads, wanted)
 
     @property

@@ -79,7 +79,7 @@ def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool)
     if choice.vectorised.broadcasts(load):
         return Reading(STRIDED * choice.arithmetic * distant)
     loop, axes = nest.loops[lanes], nest.axes_of(load)
-    axis = minor_axis(load.data.index, loop, width)
+    axis = minor_axis(load.data.index, nest.operands[load.data.operand].shape, loop, width)
     if axis is None or any(lanes in nest.axes_of(arg) for arg in load.args):
         return Reading(0)  # It is a gather, which is already part of the arithmetic.
     position = load.data.index[axis]

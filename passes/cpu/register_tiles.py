@@ -168,7 +168,7 @@ class Vectorised:
         if self.broadcasts(load):
             return LOAD
         nest, loop, lanes = self.nest, self.nest.loops[self.lanes], lane_count(self.target)
-        axis = minor_axis(load.data.index, loop, lanes)
+        axis = minor_axis(load.data.index, nest.operands[load.data.operand].shape, loop, lanes)
         if axis is None or any(self.lanes in nest.axes_of(arg) for arg in load.args):
             return GATHER * lanes
         if load.data.index[axis].terms.get((loop,)) != 1:

@@ -1,11 +1,13 @@
 """How the lanes of a vector walk through a tensor."""
 
+import itertools
 from functools import lru_cache
 
-from aicomp.symbolic import CACHE_SIZE, ZERO, Expr, Shape, Variable, ceil_divide, expr
+from aicomp.symbolic import CACHE_SIZE, ZERO, Expr, Shape, Variable, ceil_divide, dense_strides, dot, expr
 from aicomp.target import CpuTarget
 
 NO_LANES = -1  # In `aicomp.lanes`, for a nest with nothing to vectorise.
+MAX_ORDERS = 6  # Those of three axes.
 MAX_SPREAD = 4  # Vectors. Lanes that lie within this many are loaded together and shuffled, not gathered.
 
 
@@ -44,14 +46,21 @@ def lane_pattern(offset: Expr, loop: Variable, lanes: int) -> tuple[int, ...] | 
 
 
 @lru_cache(CACHE_SIZE)
-def minor_axis(index: Shape, loop: Variable, lanes: int) -> int | None:
-    """The axis of a tensor that a vector along the loop stays close along: one element at a time, carries aside, or
-    else in a pattern."""
+def minor_axis(index: Shape, shape: Shape, loop: Variable, lanes: int) -> int | None:
+    """The axis of a tensor that must be contiguous for a vector along the loop not to be a gather, if there is one."""
     stepping = [axis for axis, position in enumerate(index) if position.terms.get((loop,)) == 1]
     moving = [axis for axis, position in enumerate(index) if lane_stride(position, loop, lanes) != 0]
-    if not stepping and len(moving) == 1 and lane_pattern(index[moving[0]], loop, lanes):
-        return moving[0]
-    return max(stepping, default=None)
+    if not stepping:
+        return moving[0] if len(moving) == 1 and lane_pattern(index[moving[0]], loop, lanes) else None
+    minor, outer = stepping[-1], [axis for axis in moving if axis != stepping[-1]]
+    if not all(shape[axis].is_constant for axis in moving):
+        return minor
+    # A vector may run on into the next row, if the axes can lie in that order.
+    for order in itertools.islice(itertools.permutations(outer), MAX_ORDERS):
+        offset = dot([index[axis] for axis in (*order, minor)], dense_strides(shape[axis] for axis in (*order, minor)))
+        if lane_stride(offset, loop, lanes) == 1:
+            return minor
+    return None
 
 
 def follows_axis(offset: Expr, position: Expr, loop: Variable, lanes: int) -> bool:
