@@ -110,8 +110,10 @@ def _quantize(op: Op, index: Shape, *sources: Source) -> Scalar:
 
 @lowers("dequantize")
 def _dequantize(op: Op, index: Shape, *sources: Source) -> Scalar:
-    value, scale, zero = (source.broadcast(index).to(DType.float32) for source in sources)
-    return ((value - zero) * scale).to(op.type.dtype)
+    value, scale, zero = (source.broadcast(index) for source in sources)
+    # Only a zero point that is a float may be taken out of a sum, which turns an infinite input into NaN.
+    dtype = DType.float32 if value.dtype.is_float or zero.dtype.is_float else DType.int32
+    return ((value.to(dtype) - zero.to(dtype)).to(DType.float32) * scale.to(DType.float32)).to(op.type.dtype)
 
 
 @lowers("unpack")
