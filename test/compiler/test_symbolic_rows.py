@@ -1,0 +1,42 @@
+"""One piece of code serves any number of rows: by short tiles, and by threads that share a task."""
+
+import pytest
+import torch
+from torch import nn
+
+import aicomp
+
+
+@pytest.fixture
+def restored_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+@torch.no_grad()
+def test_any_rows_on_any_threads(restored_threads):
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    model = nn.Sequential(nn.Linear(256, 1000), nn.GELU(), nn.Linear(1000, 264), nn.LayerNorm(264)).eval()
+    fast, x = aicomp.compile(model, fallback=False), torch.randn(300, 256)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    assert "aicomp.shared_rows" in aicomp.lower(model, (x,), stage="fused")
+    fast(x)
+    expected = model(x)
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        for rows in (*range(2, 20), 39, 40, 41, 75, 299):
+            torch.testing.assert_close(fast(x[:rows].clone()), expected[:rows], rtol=1e-4, atol=1e-4)
+    assert aicomp.explain(fast).compilations == 1
+
+
+@torch.no_grad()
+def test_a_short_example_is_planned_as_a_longer_one():
+    def hints(function):
+        x = torch.randn(3, 5, 8)
+        torch._dynamo.maybe_mark_dynamic(x, [0, 1])
+        return aicomp.lower(function, (x,), stage="graph").partition("aicomp.hints = array<i64: ")[2].partition(">")[0]
+
+    assert hints(lambda x: x + 1) == "3, 50"
+    assert hints(lambda x: nn.functional.pad(x, (0, 0, 0, 16 - x.shape[1])) * (x.shape[1] < 16)) == "3, 15"
