@@ -19,6 +19,8 @@ from aicomp.dtypes import DType
 from aicomp.errors import CompileError
 from aicomp.symbolic import CACHE_SIZE, ZERO, Expr, Quotient, Shape, Size, Variable, expr, loop, product, symbol
 
+RECENT_TYPES = 256  # Looking a type up is quicker than printing it, but keeps its context alive.
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -98,7 +100,12 @@ def compose(results: Shape, shape: Shape, index: Shape) -> Shape:
 
 
 def type_of(value: ir.Value) -> Tensor:
-    return _parse_tensor(str(value.type))
+    return _recent_tensor(value.type)
+
+
+@lru_cache(RECENT_TYPES)
+def _recent_tensor(type: ir.Type) -> Tensor:
+    return _parse_tensor(str(type))
 
 
 def buffer_of(memref: ir.Value, shape: Shape) -> Buffer:

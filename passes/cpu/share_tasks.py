@@ -8,7 +8,7 @@ out each stage (a contraction by its columns) and meet between stages. See teamw
 
 from mlir import ir
 
-from aicomp.dialects.function import functions, input_ports
+from aicomp.dialects.function import functions, input_ports, size_arguments
 from aicomp.dialects.linalg import Generic, read_nests
 from aicomp.dialects.types import get_attribute, set_attributes, type_of
 from aicomp.passes.cpu.register_tiles import Vectorised
@@ -49,6 +49,6 @@ def share_tasks(module: ir.Operation) -> None:
         kernels = regions(function.entry_block)
         weights = {value for value, port in input_ports(function) if port.is_weight}
         weights |= {value for kernel in kernels if get_attribute(kernel, "constant") for value in kernel.results}
-        for kernel in kernels:
+        for kernel in kernels if size_arguments(function) else ():
             if (stages := read_nests(body_of(kernel))) and (rows := _shared_rows(stages, weights, target)):
                 set_attributes(stages[-1].operation, shared_rows=rows)

@@ -35,7 +35,7 @@ class Atom:
 
     @property
     def expr(self) -> Expr:
-        return Expr({(self,): 1})
+        return _single(self)
 
     def substitute(self, values: Mapping[Variable, Expr]) -> Expr:
         raise NotImplementedError
@@ -295,6 +295,11 @@ def from_json(data: Any) -> Expr:
 @lru_cache(CACHE_SIZE)
 def _constant(value: int) -> Expr:
     return Expr({(): int(value)})
+
+
+@lru_cache(CACHE_SIZE)
+def _single(atom: Atom) -> Expr:
+    return Expr({(atom,): 1})
 
 
 @lru_cache(CACHE_SIZE)

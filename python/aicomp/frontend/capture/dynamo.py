@@ -22,7 +22,7 @@ from torch._guards import CompileContext, compile_context
 from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
-from aicomp.frontend.capture import layers, repairs
+from aicomp.frontend.capture import layers, repairs, size_arithmetic
 from aicomp.frontend.capture.retrace import fake_value, placeholders
 
 _SETTINGS = {
@@ -96,7 +96,7 @@ def tracing_settings() -> Iterator[None]:
         gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
         try:
             # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
-            with cast(Any, shape_config).patch(use_duck_shape=False):
+            with cast(Any, shape_config).patch(use_duck_shape=False), size_arithmetic.remembered():
                 yield
         finally:
             gc.set_threshold(*thresholds)
