@@ -62,6 +62,12 @@ def as_load(factor: Scalar) -> tuple[Scalar, Scalar] | None:
     return (factor, condition) if factor.op == "load" else None
 
 
+def is_unpacked(factor: Scalar) -> bool:
+    """Whether it is a float that is made from stored integers, as a quantised weight is."""
+    loads = loads_in(factor)
+    return factor.dtype.is_float and bool(loads) and not loads[0].dtype.is_float and not any(it.args for it in loads)
+
+
 def has_window(nest: Nest, factor: Scalar) -> bool:
     """Whether one position of its index moves with both the result and the sum, as an image's does."""
     axes = [nest.axes_of(position) for load in loads_in(factor) for position in load.data.index]

@@ -3,7 +3,7 @@
 
 A product is written with its columns innermost, and every other nest keeps the order of what it reads, so images stay
 channels-last from the first convolution on. A factor that cannot be copied in 16-byte pieces along its depth is
-repacked first, if it is a weight or the product is large.
+repacked first, if it is a weight or the product is large. A quantised weight stays narrow.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from aicomp.dialects.linalg import Generic, write_nest
 from aicomp.dialects.nest import Nest, Reduction, copy_nest, loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, IndexMap, Tensor, set_attributes, type_of
-from aicomp.passes.gpu.contraction import Axes, Contraction, as_contraction, as_load, has_window
+from aicomp.passes.gpu.contraction import Axes, Contraction, as_contraction, as_load, has_window, is_unpacked
 from aicomp.passes.gpu.kernel import Step, long_axes, whole_function
 from aicomp.passes.gpu.kernels.thread import ACCESS_BYTES
 from aicomp.passes.gpu.kernels.tiles import is_copyable
@@ -94,7 +94,7 @@ class _Planner:
             along = {"row" if axes == part.rows else "column": position}
             return part.step.at(factor, part.index(depth=depth, **along))
 
-        if is_copyable(
+        if is_unpacked(factor) or is_copyable(
             self.kernel.offset, source, (part.size(axes), part.size(part.depth)), ACCESS_BYTES // factor.dtype.bytes
         ):
             return False

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from aicomp.dialects import elementwise, scalar
+from aicomp.dialects.nest import loads_in
 from aicomp.dialects.scalar import Scalar
-from aicomp.passes.gpu.contraction import MIN_DEPTH, has_window
+from aicomp.passes.gpu.contraction import MIN_DEPTH, has_window, is_unpacked
 from aicomp.passes.gpu.kernel import Kernel, Step
 from aicomp.passes.gpu.kernels.block import Block
 from aicomp.passes.gpu.kernels.maps import accumulate, with_total
@@ -55,6 +56,12 @@ def runs_along_rows(kernel: Kernel, step: Step) -> bool:
     if nest.factors and product(nest.reduction.shape).constant in range(1, MIN_DEPTH):
         return False
     offsets = [kernel.offset(each) for each in (nest.term_loads if nest.factors else [load])]
+    if any(map(is_unpacked, nest.factors)):  # Words and scales are shared by neighbours.
+        stored = kernel.offset(loads_in(next(filter(is_unpacked, nest.factors)))[0])
+        return any(
+            factor == 1 and max(nest.axes_of(Expr({term: 1})), default=-1) >= nest.type.rank
+            for term, factor in stored.terms.items()
+        )
     return all(any(kernel.pitch(offset, loop) == 1 for loop in nest.loops[nest.type.rank :]) for offset in offsets)
 
 
