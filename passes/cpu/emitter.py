@@ -18,6 +18,7 @@ from mlir.dialects import affine
 
 from aicomp.dialects import scalar
 from aicomp.dialects.body import arithmetic, constant_value, create, number_attribute
+from aicomp.dialects.nest import loads_in
 from aicomp.dialects.scalar import FALSE, TRUE, Scalar
 from aicomp.dialects.types import element_type, to_attribute
 from aicomp.dtypes import DType
@@ -54,6 +55,7 @@ class Mask(NamedTuple):
 
     guard: Scalar = TRUE
     tail: Scalar = TRUE  # The lanes inside the tensor, which always include the first.
+    is_far: bool = False  # Where the guard fails, the address may be far outside the tensor, as in a concatenation.
 
     @property
     def both(self) -> Scalar:
@@ -193,7 +195,8 @@ class Emitter:
                 return self.value(node.args[1], mask)
             case "guard":
                 condition, *arms = node.args
-                masks = [Mask(mask.guard & taken, mask.tail) for taken in (condition, ~condition)]
+                is_far = mask.is_far or all(map(loads_in, arms))
+                masks = [Mask(mask.guard & taken, mask.tail, is_far) for taken in (condition, ~condition)]
                 type, operands = self._alike([self.value(condition, mask), *map(self.value, arms, masks)], element)
                 return create("arith.select", type, *operands)
             case "seldom":  # A select whose first choice is costly.
@@ -281,20 +284,27 @@ class Emitter:
         if memory.type.element_type != element:  # A word of narrow elements.
             memory = create("builtin.unrealized_conversion_cast", flat_memref(node.dtype), memory)
         if scattered is None and self.lane not in offset.variables:
-            if mask.guard is not TRUE:  # The first element is always there to be read in vain.
-                start = create("arith.select", self.index, self._any(mask.both, Mask()), start, self.position(0))
+            start = self._unless_idle(start, mask)
             value = create("memref.load", element, memory, start)
         elif (pattern := lane_pattern(offset, self.lane, self.lanes)) and self._can_shuffle(offset, pattern, mask):
             value = self._load_and_shuffle(memory, offset, pattern, mask)
         elif scattered is None and mask.both is TRUE:
             value = create("vector.load", self.vector(element), memory, start)
         else:
+            start = self._unless_idle(start, mask) if mask.is_far and scattered is None else start
             name, where = ("maskedload", [start]) if scattered is None else ("gather", [start, scattered])
             active = self.widen(self.value(mask.both))
             value = create(f"vector.{name}", self.vector(element), memory, *where, active, self.zeros(element))
         if node.dtype != DType.bool:
             return value
         return self.value(self.bind(value, DType.int8).differs(0))
+
+    def _unless_idle(self, start: ir.Value, mask: Mask) -> ir.Value:
+        """Or else 0, which is always there to be read in vain. Even a masked load stalls on a page that is not."""
+        if mask.guard is TRUE:
+            return start
+        is_needed = self._any(mask.both if self.lane in mask.guard.variables else mask.guard, Mask())
+        return create("arith.select", self.index, is_needed, start, self.position(0))
 
     def _can_shuffle(self, offset: Expr, pattern: tuple[int, ...], mask: Mask) -> bool:
         """An element that several lanes take has only one bit in the mask."""
@@ -313,6 +323,7 @@ class Emitter:
             takers = [places.index(place) if place in places else self.lanes for place in range(width)]
         active = _shuffle(self.widen(self.value(mask.both)), self.widen(self.value(FALSE)), takers)
         start, type = self.position(offset.substitute({self.lane: ZERO}) + least), ir.VectorType.get([width], element)
+        start = self._unless_idle(start, mask) if mask.is_far else start
         loaded = create("vector.maskedload", type, memory, start, active, self.zeros(element, width))
         return _shuffle(loaded, loaded, places)
 
