@@ -11,6 +11,7 @@ from aicomp.importer.registry import Call, Results, converts
 from aicomp.symbolic import Shape, Size, ceil_divide, dense_strides, dot, product
 
 _MOST_PHASES = 9  # Each is a convolution with code of its own.
+_FILTERS_OF_A_PHASE = 16  # With fewer, the phases must share a convolution to fill its vectors.
 
 
 def per_axis(call: Call, values: Size | Sequence[Size], rank: int) -> tuple[int, ...]:
@@ -64,9 +65,14 @@ def _convolve(
     if not is_transposed:
         return Array(graph.conv(x.value, weight.value, strides, padding, dilations, shape))
     is_ragged = any(size % stride for size, stride in zip(weight.shape[2:], strides, strict=True))
-    if (is_ragged or max(strides) == 1) and max(dilations) == 1 and math.prod(strides) <= _MOST_PHASES:
+    is_plain = groups == 1 and max(dilations) == 1 and not any(padding)
+    if is_plain and product(x.shape[2:]) == 1 and shape[2:] == weight.shape[2:]:  # One pixel only scales the filters.
+        return (x.reshape(x.shape[:2]) @ weight.reshape((weight.shape[0], product(shape[1:])))).reshape(shape)
+    # Where windows overlap, phases that share a convolution compute a border that is cut off.
+    wastes = weight.shape[2:] != strides and int(shape[1]) // groups >= _FILTERS_OF_A_PHASE
+    if (is_ragged or wastes or max(strides) == 1) and max(dilations) == 1 and math.prod(strides) <= _MOST_PHASES:
         return _by_phase(x, _mirrored(weight, groups), strides, padding, shape)
-    return _transposed(x, _mirrored(weight, groups), strides, padding, dilations, shape)
+    return _transposed(x, _mirrored(weight, groups), groups, strides, padding, dilations, shape)
 
 
 def _by_phase(x: Array, weight: Array, strides: Sequence[int], padding: Sequence[int], shape: Shape) -> Array:
@@ -103,7 +109,13 @@ def _mirrored(weight: Array, groups: int) -> Array:
 
 
 def _transposed(
-    x: Array, weight: Array, strides: Sequence[int], padding: Sequence[int], dilations: Sequence[int], shape: Shape
+    x: Array,
+    weight: Array,
+    groups: int,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+    shape: Shape,
 ) -> Array:
     """Along an axis whose stride divides the window, each phase of the output has filters of its own.
 
@@ -115,19 +127,25 @@ def _transposed(
         x = _spaced(x, axis, stride // phase)
     taps = [size // phase for size, phase in zip(window, phases, strict=True)]
 
-    def at(filter: Any, *index: Any) -> list[Size]:
-        triples = zip(phases, index[:rank], index[rank + 1 :], strict=True)
-        return [filter, index[rank], *[tap * count + count - 1 - phase for count, phase, tap in triples]]
+    own = weight.shape[0] // groups  # The filters of a group and a phase, which stay side by side.
+
+    def at(group: Any, *index: Any) -> list[Size]:
+        triples = zip(phases, index[:rank], index[rank + 2 :], strict=True)
+        return [
+            group * own + index[rank],
+            index[rank + 1],
+            *[tap * count + count - 1 - phase for count, phase, tap in triples],
+        ]
 
     filters = weight.shape[0] * product(phases)
-    weight = weight.reindex((weight.shape[0], *phases, weight.shape[1], *taps), at).reshape(
+    weight = weight.reindex((groups, *phases, own, weight.shape[1], *taps), at).reshape(
         (filters, weight.shape[1], *taps)
     )
     low = [dilation * (size - 1) for size, dilation in zip(taps, dilations, strict=True)]
     sizes = [(size + pad + phase - 1) // phase for size, pad, phase in zip(shape[2:], padding, phases, strict=True)]
     result = Array(graph.conv(x.value, weight.value, (1,) * rank, tuple(low), dilations, (shape[0], filters, *sizes)))
-    order = [0, 1, *[axis for first in range(2, rank + 2) for axis in (first + rank, first)]]
-    woven = result.reshape((*shape[:2], *phases, *sizes)).permute(order)
+    order = [0, 1, rank + 2, *[axis for first in range(2, rank + 2) for axis in (first + rank + 1, first)]]
+    woven = result.reshape((shape[0], groups, *phases, own, *sizes)).permute(order)
     woven = woven.reshape((*shape[:2], *[size * phase for size, phase in zip(sizes, phases, strict=True)]))
     return woven.reindex(shape, lambda *i: (*i[:2], *[j + pad for j, pad in zip(i[2:], padding, strict=True)]))
 
