@@ -304,3 +304,7 @@ def test_tensor_subclass():
         result = fast(torch.ones(2).as_subclass(Tagged))
     assert type(result) is Tagged
     assert result.tolist() == [2, 2]
+
+
+def test_evenly_spaced_integers(agree):
+    agree(lambda x: x + torch.linspace(-2.5, 4.3, 50, dtype=torch.int32), lambda: (torch.ones(50),), fallback=True)

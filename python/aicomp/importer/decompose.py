@@ -14,7 +14,15 @@ from aicomp.importer.registry import CONVERTERS
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table to trace with. An entry gives `NotImplemented` for arguments that it cannot handle."""
-    return {op: partial(_attempt, function) for op, function in decomposition_table.items() if _is_wanted(op)}
+    table = {op: partial(_attempt, function) for op, function in decomposition_table.items() if _is_wanted(op)}
+    spaced = (torch.ops.aten.linspace, torch.ops.aten.logspace)
+    return {op: partial(_for_floats, rule) if op.overloadpacket in spaced else rule for op, rule in table.items()}
+
+
+def _for_floats(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Eager PyTorch rounds evenly spaced numbers in another way, and truncating them makes a whole 1 of that."""
+    dtype = kwargs.get("dtype")
+    return rule(*args, **kwargs) if dtype is None or dtype.is_floating_point or dtype.is_complex else NotImplemented
 
 
 def _is_wanted(op: Any) -> bool:
