@@ -169,7 +169,9 @@ def test_functions_are_expanded(write):
     agrees(path, (normal(2, 3, 4, 4),))
 
 
-def test_external_weights_and_results_of_their_own(write, tmp_path):
+@pytest.mark.parametrize("packing_limit", [0, 1 << 30])
+def test_external_weights_and_results_of_their_own(write, tmp_path, monkeypatch, packing_limit):
+    monkeypatch.setattr("aicomp.onnx.reader.PACKING_LIMIT", packing_limit)
     model = onnx.load(
         write("g (float[2, 40] x) => (float[2, 40] y, float[40, 40] same) { y = MatMul(x, w) same = Identity(w) }")
     )
@@ -178,6 +180,11 @@ def test_external_weights_and_results_of_their_own(write, tmp_path):
     fast, x = aicomp.compile(str(tmp_path / "m.onnx"), fallback=False), torch.randn(2, 40)
     fast(x)[1].zero_()
     torch.testing.assert_close(fast(x)[0], x @ torch.from_numpy(weight))
+    aicomp.save(fast, tmp_path / "saved")
+    np.testing.assert_array_equal(aicomp.load(tmp_path / "saved")(x)[1], weight)
+    (tmp_path / "the weights").write_bytes(b"too short")
+    with pytest.raises(aicomp.CompileError, match="not a valid ONNX model"):
+        aicomp.compile(tmp_path / "m.onnx")
     (tmp_path / "the weights").unlink()
     with pytest.raises(aicomp.CompileError, match="the weights"):
         aicomp.compile(tmp_path / "m.onnx")

@@ -89,8 +89,16 @@ def test_it_runs_on_several_threads_without_torch_or_mlir(network, tmp_path):
     script = """if True:
         import sys
         sys.modules.update(torch=None, mlir=None, sympy=None)
-        import aicomp, numpy
-        numpy.save("y.npy", aicomp.load(sys.argv[1], threads=3)(numpy.load("x.npy")))
+        import aicomp, numpy, os
+        from concurrent.futures import ThreadPoolExecutor
+        model, x = aicomp.load(sys.argv[1], threads=3), numpy.load("x.npy")
+        with ThreadPoolExecutor(3) as pool:
+            first, *others = pool.map(model, [x] * 60)
+        assert all((other == first).all() for other in others)
+        if not os.fork():  # The threads that linger are not in the child.
+            os._exit(int((model(x) != first).any()))
+        assert os.wait()[1] == 0
+        numpy.save("y.npy", model(x))
     """
     environment = os.environ | {"PYTHONPATH": str(Path(aicomp.__file__).parent.parent)}
     subprocess.run([sys.executable, "-c", script, path], check=True, cwd=tmp_path, env=environment)

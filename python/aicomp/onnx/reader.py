@@ -1,6 +1,6 @@
 """Reads and checks an ONNX file, and expands the functions in it, down to the operators that are defined here."""
 
-import copy
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +11,15 @@ import numpy as np
 import onnx.inliner
 import torch
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo
 from torch import Tensor
 
 import onnx
 from aicomp.errors import CompileError, UnsupportedError
+from aicomp.frontend.devices import device_for
 from aicomp.onnx import control, elementwise, layers, reductions, shapes, windows  # noqa: F401 (they fill the table)
-from aicomp.onnx.registry import OPERATORS, Operator, dtype_of, require
+from aicomp.onnx.registry import DTYPES, OPERATORS, Operator, dtype_of, require
+from aicomp.passes.cpu.choose_lanes import PACKING_LIMIT
 from onnx import AttributeProto, numpy_helper
 
 OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
@@ -130,10 +133,11 @@ class _Reader:
                 self._add(graph, node, label, number)
             except UnsupportedError as error:
                 raise UnsupportedError(f"cannot compile {label}: {error}") from None
+        by_columns = _kept_by_columns(proto)
         for value in (*proto.initializer, *proto.input):
             try:
                 if isinstance(value, onnx.TensorProto):
-                    graph.constants[value.name] = self._tensor(value)
+                    graph.constants[value.name] = self._tensor(value, value.name in by_columns)
                 elif value.name not in given:
                     graph.inputs.append(_input(value))
             except UnsupportedError as error:
@@ -174,11 +178,30 @@ class _Reader:
             return [item.decode() for item in value]
         return value.decode() if attribute.type == AttributeProto.STRING else value
 
-    def _tensor(self, proto: Any) -> Tensor:
-        dtype_of(proto.data_type)
-        # External data is read into the message, whose memory is freed only as a whole: so into a copy.
-        own = copy.deepcopy(proto) if proto.data_location == onnx.TensorProto.EXTERNAL else proto
-        return from_numpy(numpy_helper.to_array(own, self.folder)).clone()
+    def _tensor(self, proto: Any, by_columns: bool = False) -> Tensor:
+        dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+        if proto.data_location != onnx.TensorProto.EXTERNAL or not math.prod(shape):
+            source = from_numpy(numpy_helper.to_array(proto, self.folder))
+        else:  # The checker has seen that the file lies in the folder. The library would copy it three times.
+            place, size = ExternalDataInfo(proto), math.prod(shape) * dtype.itemsize
+            if (place.length or size) != size:
+                raise ValueError(f"{proto.name!r} needs {size} bytes of {place.location}, and has {place.length}")
+            mapped = np.memmap(os.path.join(self.folder, place.location), np.uint8, "c", place.offset or 0, size)
+            source = torch.frombuffer(mapped, dtype=dtype).view(shape)
+        strides = (1, shape[0]) if by_columns and len(shape) == 2 else source.stride()
+        return device_for(source.device).allocate_large(shape, strides, dtype).copy_(source)
+
+
+def _kept_by_columns(graph: Any) -> set[str]:
+    """Weights too large to be packed are read in place, which is quickest when each sum's terms lie side by side."""
+    if sum(math.prod(tensor.dims) * _item_bytes(tensor) for tensor in graph.initializer) <= PACKING_LIMIT:
+        return set()
+    products = [node for node in _nodes(graph) if node.op_type in ("MatMul", "Gemm")]
+    return {node.input[1] for node in products if not any(it.name == "transB" and it.i for it in node.attribute)}
+
+
+def _item_bytes(tensor: Any) -> int:
+    return DTYPES.get(tensor.data_type, torch.uint8).itemsize
 
 
 def from_numpy(array: Any) -> Tensor:
