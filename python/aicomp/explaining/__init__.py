@@ -24,6 +24,8 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     if not args and not kwargs:
         return describe()
     compiled(*args, **kwargs)
+    for sample in filter(None, (part.sample for part in describe().parts)):
+        sample.drop()  # The error from quantisation is then measured on these arguments.
     calls, deadline = 0, time.perf_counter() + _BUDGET_SECONDS
     with record_kernels() as recording:
         while calls < _LEAST_CALLS or (calls < _MOST_CALLS and time.perf_counter() < deadline):
@@ -47,6 +49,7 @@ def _describer(compiled: Any) -> Callable[[], Report]:
     def describe() -> Report:
         report = dispatcher.journal.report()
         report.title = getattr(compiled, "__name__", type(compiled).__name__)
+        report.model = dispatcher.model
         return report
 
     return describe

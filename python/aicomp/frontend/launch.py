@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aicomp.frontend import codegen, private
 from aicomp.frontend.devices import Device
+from aicomp.frontend.samples import Sample
 from aicomp.frontend.weights import Watch
 from aicomp.runtime.program import Program, Status
 from aicomp.target import Target
@@ -28,6 +29,7 @@ class CompiledPart:
     target: Target
     disable: tuple[str, ...]
     schedule: dict[str, Any]  # The decisions that were tuned or replayed.
+    sample: Sample | None = None  # If it is quantised.
 
 
 @dataclass(frozen=True)

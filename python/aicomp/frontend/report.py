@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from aicomp.files import replacing
 from aicomp.runtime.program import Kernel
 
 if TYPE_CHECKING:
+    from aicomp.explaining.quantisation import QuantisationErrors
     from aicomp.frontend.launch import CompiledPart
 
 PYTHON = "Python code"  # The operation of a graph break.
@@ -81,6 +83,16 @@ class Report:
     calls_timed: int = 1
     parts: list["CompiledPart"] = field(default_factory=list, compare=False)  # The kernels are theirs, in order.
     title: str = "A model"
+    model: Any = field(default=None, compare=False)  # For the names of its weights.
+
+    @cached_property
+    def quantisation(self) -> "QuantisationErrors | None":
+        """The error that `weights=` and `activations=` caused. Measuring it compiles each graph once more."""
+        if not any(part.sample for part in self.parts):
+            return None
+        from aicomp.explaining.quantisation import measure
+
+        return measure(self.parts, self.model)
 
     def timed(self, ticks: Sequence[float | None] | None) -> "Report":
         """Sets `seconds` from readings of the processor's clock."""
@@ -136,6 +148,7 @@ class Report:
             "Kernels": [_describe(kernel) for kernel in self.kernels],
             "Costliest": self._costliest(total) if total and len(self.kernels) > 1 else [],
             "In PyTorch": [str(fallback) for fallback in self.fallbacks],
+            "Error from quantisation": self.quantisation.lines() if self.quantisation else [],
             "Schedule": [f"{key}: {choice}" for key, choice in self.schedule.items()],
             "Compilations": [str(compilation) for compilation in self.history],
         }
