@@ -10,6 +10,8 @@ from aicomp.errors import CompileError, MismatchError, UnsupportedError
 
 if TYPE_CHECKING:
     from aicomp.api import FallbackWarning, compile, lower
+    from aicomp.distributed import split
+    from aicomp.distributed.links import StageError
     from aicomp.explaining import explain
     from aicomp.explaining.checking import check
     from aicomp.explaining.profiler import profile_kernels
@@ -23,6 +25,7 @@ __all__ = [
     "FallbackWarning",
     "LoadError",
     "MismatchError",
+    "StageError",
     "UnsupportedError",
     "check",
     "compile",
@@ -33,6 +36,7 @@ __all__ = [
     "register_kernel",
     "register_pass",
     "save",
+    "split",
 ]
 _HOMES = {
     **dict.fromkeys(["compile", "lower", "FallbackWarning"], "api"),
@@ -40,6 +44,8 @@ _HOMES = {
     "explain": "explaining",
     "check": "explaining.checking",
     "profile_kernels": "explaining.profiler",
+    "split": "distributed",
+    "StageError": "distributed.links",
     "save": "saving",
     "load": "runtime.saved",
     "LoadError": "runtime.saved_file",
