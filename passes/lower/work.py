@@ -8,13 +8,14 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.symbolic import CACHE_SIZE, Expr, product
 
 # Cycles for one vector, on a core that starts two simple operations in each.
-SIMPLE, DIVISION, POLYNOMIAL, LIBRARY_CALLS = 0.5, 4.0, 10.0, 200.0
+SIMPLE, DIVISION, POLYNOMIAL, LANE_BY_LANE = 0.5, 4.0, 10.0, 200.0
 _CYCLES = {
     **dict.fromkeys(("constant", "load", "total", "holds", "arith.andi", "arith.bitcast", "arith.extf"), 0.0),
     **dict.fromkeys(("math.absf", "math.fma", "math.floor", "math.ceil", "math.trunc", "math.roundeven"), SIMPLE),
     **dict.fromkeys(("arith.divf", "math.sqrt"), DIVISION),
     **dict.fromkeys(("math.exp", "math.log", "math.tanh", "math.erf", "math.sin", "math.cos"), POLYNOMIAL),
-    **dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "arith.remui", "arith.remf"), LIBRARY_CALLS),
+    **dict.fromkeys(("math.powf", "arith.remf"), 5 * POLYNOMIAL),  # They go through float64.
+    **dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "arith.remui"), LANE_BY_LANE),
 }
 
 
@@ -22,7 +23,7 @@ _CYCLES = {
 def work(*roots: Scalar) -> float:
     """Cycles to evaluate the expressions once, on one vector."""
     return sum(
-        _CYCLES.get(node.op, LIBRARY_CALLS if node.op.startswith("math.") else SIMPLE) for node in scalar.walk(*roots)
+        _CYCLES.get(node.op, 2 * POLYNOMIAL if node.op.startswith("math.") else SIMPLE) for node in scalar.walk(*roots)
     )
 
 

@@ -11,6 +11,8 @@ FLOAT32 = torch.finfo(torch.float32)
 SUBNORMAL = 2.0**-149
 # The greatest error, in units of float32's last place.
 LIMITS = {"exp": 2, "log": 2, "tanh": 6, "erf": 6, "sin": 3, "cos": 3}
+LIMITS |= {"exp2": 2, "expm1": 3, "log2": 3, "log10": 2, "log1p": 3, "erfc": 7, "tan": 6}
+LIMITS |= dict.fromkeys(["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], 4)
 SPECIAL = [
     0.0,
     SUBNORMAL,
@@ -39,8 +41,33 @@ def arguments():
 
 @pytest.mark.parametrize("name", LIMITS)
 def test_functions_are_good_to_a_few_units_in_the_last_place(name):
-    function, x = getattr(torch, name), arguments()
-    actual, exact = aicomp.compile(lambda x: function(x), fallback=False)(x), function(x.double())
+    check(getattr(torch, name), LIMITS[name], arguments())
+
+
+@pytest.mark.parametrize(("name", "limit"), [("pow", 0.51), ("fmod", 0), ("atan2", 3)])
+def test_functions_of_two_arguments(name, limit):
+    ordinary = torch.cat([torch.arange(-12, 12.5, 0.5), torch.randn(150) * 8, torch.randn(100).mul(30).exp()])
+    values = torch.cat([ordinary, torch.tensor(SPECIAL), -torch.tensor(SPECIAL)])
+    check(getattr(torch, name), limit, *torch.cartesian_prod(values, values).T.contiguous())
+
+
+def test_whole_logarithms_are_exact():
+    twos, tens = torch.arange(-149.0, 128), torch.arange(0.0, 11)
+    fast = aicomp.compile(lambda a, b: (a.exp2().log2(), (10**b).log10()), fallback=False)
+    torch.testing.assert_close(fast(twos, tens), (twos, tens), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.log])
+def test_float64_functions(function):
+    extremes = torch.tensor([5e-324, 1e-310, 1e308, 709.7, 709.9, -744.0, -745.1, -750.0], dtype=torch.float64)
+    x = torch.cat([arguments().double() * 1.1, 1 + torch.randn(999, dtype=torch.float64) * 1e-9, extremes])
+    actual = aicomp.compile(lambda x: function(x), fallback=False)(x)
+    torch.testing.assert_close(actual, function(x), rtol=4e-16, atol=5e-324, equal_nan=True)
+
+
+def check(function, limit, *inputs):
+    actual = aicomp.compile(lambda *inputs: function(*inputs), fallback=False)(*inputs)
+    exact, x = function(*[x.double() for x in inputs]), inputs[0]
     rounded = exact.float()
     special = ~rounded.isfinite() | ~x.isfinite() | (x == 0)
     torch.testing.assert_close(actual[special], rounded[special], rtol=0, atol=0, equal_nan=True)
@@ -48,7 +75,7 @@ def test_functions_are_good_to_a_few_units_in_the_last_place(name):
 
     unit = (torch.exp2(exact.abs().log2().floor()) * FLOAT32.eps).clamp(min=SUBNORMAL)
     error, worst = ((actual - exact).abs() / unit)[~special].max(0)
-    assert error <= LIMITS[name], f"{name}({x[~special][worst].item()!r})"
+    assert error <= limit, [x[~special][worst].item() for x in inputs]
 
 
 SUMS = {
