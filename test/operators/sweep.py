@@ -8,6 +8,7 @@ It fails if any operator is wrong or crashes. Each runs in a process of its own,
 """
 
 import argparse
+import contextlib
 import json
 import logging
 import multiprocessing
@@ -47,9 +48,11 @@ BOOKKEEPING = {
 }
 # These give memory that nothing has written to.
 UNDEFINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-FAULTS = ("compiling failed", "deriving its gradients failed")
+FAULTS = ("compiling failed", "compiled code met", "deriving its gradients failed")
 # What autograd and `with_gradients` do around the compiled code.
 AROUND_GRADIENTS = {"randn", "normal_", "zeros", "zeros_like", "zero_", "fill_", "clone", "copy_", "as_strided_"}
+# PyTorch leaves open which of several equal elements these point to.
+TIED = {"topk", "kthvalue"}
 SECONDS_FOR_EACH = 600
 
 
@@ -60,6 +63,11 @@ def copied(tensor):
     return tensor.new_empty(0).set_(
         tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
     )
+
+
+def with_elements_for_indices(op, x, k, dim=-1, *args, **options):
+    values, indices = op(x, k, dim, *args, **options)
+    return values, x.gather(dim, indices if indices.dim() == x.dim() else indices.unsqueeze(dim))
 
 
 def as_one_call(op, samples):
@@ -73,7 +81,7 @@ def as_one_call(op, samples):
 
     spelled = tree_unflatten([Name(f"leaf{place}") for place in range(len(leaves))], structure)
     calls = ", ".join(f"op({first!r}, *{others!r}, **{options!r})" for first, others, options in spelled)
-    scope = {"op": op.op, "torch": torch, **names}
+    scope = {"op": partial(with_elements_for_indices, op.op) if op.name in TIED else op.op, "torch": torch, **names}
     function = eval(f"lambda {', '.join(f'leaf{place}' for place in places)}: [{calls}]", scope)
     return function, [leaves[place] for place in places]
 
@@ -111,6 +119,24 @@ def require_close(actual, expected, dtype):
             assert got == wanted, f"{got} != {wanted}"
 
 
+def is_more_exact(actual, expected, function, tensors, dtype):
+    """Some of eager's 16-bit kernels round their partial results. Ours must then agree with its float32 ones."""
+
+    def cast(tree, old, new):
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, tree)
+
+    def is_close(got, wanted):
+        with contextlib.suppress(AssertionError, ValueError):
+            require_close(got, wanted, dtype)
+            return True
+
+    if dtype not in (torch.float16, torch.bfloat16):
+        return False
+    exact = cast(outcome_of(function, cast(tensors, dtype, torch.float32)), torch.float32, dtype)
+    leaves = zip(*map(tree_leaves, (actual, expected, exact)), strict=True)
+    return all(is_close(got, narrow) or is_close(got, wide) for got, narrow, wide in leaves)
+
+
 def borrowed_arithmetic(function, tensors):
     with torch.profiler.profile() as profile:
         function(*tensors)
@@ -144,7 +170,8 @@ def judge(op, options):
         try:
             require_close(actual, expected, options.dtype)
         except (AssertionError, ValueError) as error:
-            return "wrong", " ".join(str(error).split())
+            if not is_more_exact(actual, expected, eager, tensors, options.dtype):
+                return "wrong", " ".join(str(error).split())
     report = aicomp.explain(compiled)
     if faults := [item.reason for item in report.fallbacks if item.reason.startswith(FAULTS)]:
         return "crashed", faults[0]
