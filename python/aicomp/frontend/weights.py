@@ -7,9 +7,11 @@ array's, is compared with a copy instead.
 
 import ctypes
 import gc
+import mmap
+import sys
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -19,6 +21,9 @@ from aicomp.frontend import private
 
 _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
+_advise = ctypes.CDLL(None).madvise
+_advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_PAGE_OUT = 21  # MADV_PAGEOUT, which the mmap module lacks.
 
 
 class _Marks:
@@ -74,12 +79,20 @@ def _mark(tensor: Tensor) -> int | None:
 
 def _move_to_own_memory(tensor: Tensor) -> torch.UntypedStorage:
     """Only memory that PyTorch allocated can be marked. No other tensor shares this, so nobody can tell."""
-    mapped = tensor.untyped_storage()
+    mapped, start = tensor.untyped_storage(), private.read_address(tensor)
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.data = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
     storage = tensor.untyped_storage()
     vars(storage)["_aicomp_mapped"] = mapped  # Another thread may be reading it still.
+    _page_out(start, span_bytes(tensor))
     return storage
+
+
+def _page_out(address: int, size: int) -> None:
+    """Lets the system take back the memory of a file's pages. It reads them again if they are ever wanted."""
+    before = address % mmap.PAGESIZE
+    if sys.platform == "linux":
+        _advise(address - before, size + before, _PAGE_OUT)
 
 
 def _is_in_checkpoint(address: int) -> bool:
@@ -103,22 +116,6 @@ def span_bytes(tensor: Tensor) -> int:
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
-
-
-def overlap(tensors: Sequence[object], written: Collection[int]) -> bool:
-    """Whether one of the tensors at the given positions shares its memory with another."""
-    spans = [
-        (private.read_address(tensor), span_bytes(tensor), position in written)
-        for position, tensor in enumerate(tensors)
-        if isinstance(tensor, Tensor)
-    ]
-    end = end_of_written = 0
-    for start, length, is_written in sorted(span for span in spans if span[1]):
-        if start < (end if is_written else end_of_written):
-            return True
-        end = max(end, start + length)
-        end_of_written = max(end_of_written, (start + length) * is_written)
-    return False
 
 
 class Watch:
