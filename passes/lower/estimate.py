@@ -14,10 +14,11 @@ from aicomp.passes.graph.decompose_attention import decompose_attention
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.fuse_elementwise import ROUND_TRIP
 from aicomp.passes.lower.graph_to_linalg import graph_to_linalg
-from aicomp.passes.lower.work import LIBRARY_CALLS, SIMPLE, work
+from aicomp.passes.lower.work import SIMPLE, work
 from aicomp.symbolic import product
 
 LANES = 16  # These choices are the same for every target.
+_IN_ORDER = 4.0 * LANES  # Cycles for a vector of a scan, a scatter or a sort, which may take one element at a time.
 
 
 def estimate_cycles(module: ir.Module) -> float:
@@ -44,7 +45,7 @@ def _total(function: func.FuncOp) -> float:
     flow = Dataflow(function)
     cycles = sum(_cycles(generic.nest, flow) for generic in flow.generics)
     others = [op for op in operations(function.entry_block) if graph.is_graph_op(op)]
-    return (cycles + sum(flow.measure(type_of(op.result).size) * LIBRARY_CALLS for op in others)) / LANES
+    return (cycles + sum(flow.measure(type_of(op.result).size) * _IN_ORDER for op in others)) / LANES
 
 
 def _cycles(nest: Nest, flow: Dataflow) -> float:
