@@ -26,7 +26,8 @@ from aicomp.passes.registry import define_pass
 def _can_read_fields(reader: Generic, weight: ir.Value, axis: int) -> bool:
     loads = [load for load in reader.nest.loads if reader.inputs[load.data.operand] == weight]
     from_data = any(variable.kind == "i" for load in loads for variable in load.data.index[axis].variables)
-    return not reader.nest.factors and not from_data
+    is_factor = reader.nest.factors and any(load in reader.nest.term_loads for load in loads)
+    return not is_factor and not from_data
 
 
 def _read_fields(reader: Generic, weight: ir.Value, axis: int, flow: Dataflow) -> Generic:
@@ -68,9 +69,9 @@ def read_words_in_place(module: ir.Operation) -> None:
                     continue
                 current = {other: read_nest(operations[other]) for other in others}  # Earlier rewrites may show in it.
                 _retype(weight, words, flow)
+                for other, reader in reversed(current.items()):  # A later one may read an earlier one's result.
+                    operations[other] = _read_fields(reader, weight, axis, flow).operation
                 for copy in copies:
                     copy.result.replace_all_uses_with(weight)
                     copy.erase()
-                for other, reader in current.items():
-                    operations[other] = _read_fields(reader, weight, axis, flow).operation
                 break
