@@ -21,6 +21,8 @@ def inline_branches(module: ir.Operation) -> None:
     for call in [call for call in calls if call.attributes["callee"].value in callees]:
         if (callee := callees.pop(call.attributes["callee"].value, None)) is None:
             raise IRError(call, "must be the only call of its function")
+        if [value.type for value in call.operands] != callee.type.inputs:
+            raise IRError(call, f"has other operands than its function takes: {callee.type}")
         for argument, operand in zip(callee.arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
         for result, value in zip(call.results, returned(callee), strict=True):

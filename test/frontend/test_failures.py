@@ -69,7 +69,7 @@ class Eventful(nn.Module):
     def __init__(self, catches, has_break, is_irreversible):
         super().__init__()
         self.catches, self.has_break, self.is_irreversible = catches, has_break, is_irreversible
-        self.table = nn.Embedding(5, 4)
+        self.table, self.calls = nn.Embedding(5, 4), 0
         self.before, self.after = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
 
     def look_up(self, ids):
@@ -84,6 +84,7 @@ class Eventful(nn.Module):
         if self.has_break:
             torch._dynamo.graph_break()
         self.before += 1
+        self.calls += not (self.has_break or self.is_irreversible)
         x.add_(torch.rand(4))
         if self.is_irreversible:
             halve(x)
@@ -101,7 +102,7 @@ def outcome(model, ids):
     except IndexError:
         result = None
     assert not torch.is_autocast_enabled("cpu")
-    return result, x, copy.deepcopy(model.state_dict()), torch.rand(2)
+    return result, x, copy.deepcopy(model.state_dict()), torch.rand(2), model.calls
 
 
 @pytest.mark.parametrize("catches", [False, True], ids=["raises", "catches"])
@@ -113,7 +114,9 @@ def test_a_failed_call_leaves_what_eager_leaves(same, catches, how):
         warnings.simplefilter("ignore", aicomp.FallbackWarning)
         for ids in (GOOD, BAD, GOOD):
             same(outcome(fast, ids), outcome(model, ids))
-    assert aicomp.explain(fast).kernels
+    report = aicomp.explain(fast)
+    assert report.kernels
+    assert how not in ("whole", "trained") or all("aten.rand" in item.operation for item in report.fallbacks)
 
 
 def test_an_error_from_pytorch_is_caught_and_reported(same):

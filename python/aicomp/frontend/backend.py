@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -34,8 +34,13 @@ class _Call:
     failures: list[Fallback] = dataclasses.field(default_factory=list)
 
 
+class _StartAgainError(Exception):
+    """The first graph of a call failed, and has changed nothing."""
+
+
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 _shared_journal = Journal()
+_FAILED = Fallback("a call that failed", "this call", "compiled code met an error")
 
 
 def backend(module: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None) -> Runner:
@@ -59,7 +64,7 @@ class FrameRunner:
     """Runs the calls of one model that are not one graph, or are trained."""
 
     def __init__(self, options: Options, journal: Journal) -> None:
-        self._journal, options = journal, options.uncalibrated
+        self._journal, self._options = journal, (options := options.uncalibrated)
         self._frames = dynamo.Frames(_backend_for(options), _note_retrace, _note_error if options.fallback else None)
 
     def run(self, frame: Sequence[Any], notes: Sequence[Fallback], may_compile: bool) -> Any:
@@ -67,9 +72,14 @@ class FrameRunner:
         token = _call.set(call)
         try:
             result = self._frames(frame, may_compile)
+        except _StartAgainError:
+            result, call.graphs, notes = _FAILED, {}, [_FAILED]
         finally:
             _call.reset(token)
             journal.latest = (lambda: Report(fallbacks=list(notes)), *(graph.report for graph in call.graphs))
+        if result is _FAILED:
+            result = frame[0](*frame[1], **frame[2])
+            _note_replay(journal, self._options, _FAILED)
         for failure in [*call.failures, *(graph.failure for graph in call.graphs)]:
             if failure:
                 journal.notify(failure)
@@ -87,6 +97,12 @@ def _note_retrace(reason: str) -> None:
         call.reason = reason.partition("\n")[0].partition("  #")[0].split(": ", 1)[-1].strip()
 
 
+def _note_replay(journal: Journal, options: Options, fallback: Fallback) -> None:
+    if not options.fallback:
+        raise refuse(fallback)
+    journal.notify(fallback)
+
+
 def _note_error(error: str) -> None:
     if call := _call.get():
         call.failures.append(Fallback("a function", "this call", f"tracing it failed: {error}"))
@@ -101,7 +117,7 @@ class _Graph:
             dynamo.unwrap_floats(module)
             module, self._held = dynamo.lift_attributes(module)
             examples = [*examples, *self._held]
-        self._module, self._options = module, options
+        self._module, self._options, self._starts_call = module, options, dynamo.is_start_of_call()
         self._replay: Replay | None = None
         self._caught: str | None = None  # A line that may fail inside a `try`.
         self._codes: list[Code] = []
@@ -113,18 +129,18 @@ class _Graph:
         self._layouts = _layouts([examples[position] for position in self._weights])
         self._fits = _checker([examples[position] for position in self._weights])
         self.inputs = graphs.describe_inputs(module, self._weights)
-        eager = partial(failures.run_eagerly, module)
         try:
             self._run = self._compile(examples)
             if self._replay:
-                self._run = self._replay.around(self._run, eager, self._note_replay)
+                self._run = self._replay.around(self._run, self._run_eagerly, self._note_replay)
         except UntraceableError as error:
             line = user_line(error.stack_trace) if error.stack_trace else graphs.first_line(module)
             self.failure = Fallback("a whole graph", line, str(error))
             if not options.fallback:
                 raise refuse(self.failure) from error
             self._run, self._codes, self._notes = module.forward, [], [self.failure]
-        if self._caught and options.fallback:  # The error would come from the graph's call, outside the `try`.
+        # The error would come from the graph's call, which is outside the `try`.
+        if self._caught and options.fallback and not (self._starts_call and self._replay):
             dynamo.skip_frame(f"the `try` around {self._caught} must see its errors")
         if ending:
             self._notes.append(Fallback(PYTHON, user_line(ending[1]), ending[0]))
@@ -176,10 +192,14 @@ class _Graph:
         return traced
 
     def _note_replay(self, fallback: Fallback) -> None:
-        if not self._options.fallback:
-            raise refuse(fallback)
         call = _call.get()
-        (call.journal if call else _shared_journal).notify(fallback)
+        _note_replay(call.journal if call else _shared_journal, self._options, fallback)
+
+    def _run_eagerly(self, *inputs: Any) -> Any:
+        """If it can, the whole call starts again, so that Python's own effects and handlers are eager's too."""
+        if self._starts_call and (call := _call.get()) and len(call.graphs) == 1:
+            raise _StartAgainError
+        return failures.run_eagerly(self._module, *inputs)
 
     def _infer(self, *inputs: Any) -> Sequence[Any]:
         weights, others = [inputs[i] for i in self._weights], [inputs[i] for i in self._others]

@@ -36,6 +36,7 @@ _SETTINGS = {
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
 }
+_SCOPE_NAME = "aicomp.captured"
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's default, the garbage collector takes an eighth of a compilation.
 
 # What varied in the calls so far, by Dynamo's name for each tensor and integer.
@@ -156,7 +157,7 @@ def _function_modes_set_aside() -> AbstractContextManager[Any]:
 
 def _new_call() -> types.FunctionType:
     """Dynamo keeps what it compiles on a function's code and in its globals, so each model gets its own."""
-    return types.FunctionType(call.__code__.replace(), {"__builtins__": vars(builtins), "__name__": "aicomp.captured"})
+    return types.FunctionType(call.__code__.replace(), {"__builtins__": vars(builtins), "__name__": _SCOPE_NAME})
 
 
 @contextmanager
@@ -215,6 +216,14 @@ def break_reason(module: fx.GraphModule) -> tuple[str, str] | None:
         return None
     stack = "\n".join(f'File "{frame.filename}", line {frame.lineno}' for frame in reason.user_stack)
     return str(CaptureError(Exception(reason.reason))), stack
+
+
+def is_start_of_call() -> bool:
+    """Called from a backend: whether nothing of the model's has run when this graph does."""
+    try:
+        return bool(InstructionTranslator.current_tx().f_globals.get("__name__") == _SCOPE_NAME)
+    except AttributeError:  # The graph is not Dynamo's.
+        return False
 
 
 def skip_frame(reason: str) -> None:

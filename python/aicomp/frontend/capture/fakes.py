@@ -84,7 +84,8 @@ def same_sizes(first: Any, second: Any) -> bool:
 def depends_on_data(value: Any) -> bool:
     """Whether a number, or the size of a tensor, is known only once the graph has run."""
     leaves = [leaf for leaf in tree_leaves(value) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
-    return any(free_unbacked_symbols(leaf) for leaf in leaves)
+    # With autograd on, a loop's result is the last of its stacked steps, so its offset alone means nothing.
+    return any(free_unbacked_symbols(leaf.shape if isinstance(leaf, torch.Tensor) else leaf) for leaf in leaves)
 
 
 def python_source(expression: Any) -> str:

@@ -18,7 +18,7 @@ from torch._dynamo import convert_frame, pgo, source, trace_rules
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend import private
@@ -86,6 +86,15 @@ def _remove_unused(self: Any) -> None:
     _dynamo_remove_unused(self)
 
 
+def _tensor_attribute(self: Any, tx: Any, name: str) -> Any:
+    """After `self.count += 1`, Dynamo has forgotten where an `nn.Buffer` came from, and cannot assign it."""
+    if name == "persistent" and not self.source and current.get():
+        inputs = [it for it in tx.output.input_source_to_var.values() if isinstance(it, TensorVariable)]
+        example = self.proxy.node.meta["example_value"]
+        self = next((it for it in inputs if it.proxy.node.meta["example_value"] is example), self)
+    return _dynamo_tensor_attribute(self, tx, name)
+
+
 def _compile_frame(*args: Any, **kwargs: Any) -> Any:
     """Changing the settings around each call instead would cost more than a small model does."""
     work = current.get()
@@ -115,6 +124,8 @@ _dynamo_build_variable = VariableBuilder.__call__
 VariableBuilder.__call__ = _build_variable  # type: ignore[method-assign]
 _dynamo_remove_unused = OutputGraph.remove_unused_graphargs
 OutputGraph.remove_unused_graphargs = _remove_unused  # type: ignore[method-assign]
+_dynamo_tensor_attribute = TensorVariable.dynamic_getattr
+TensorVariable.dynamic_getattr = _tensor_attribute  # type: ignore[method-assign]
 _dynamo_compile_frame, convert_frame._compile = convert_frame._compile, _compile_frame
 _dynamo_sizes_seen, pgo.get_code_state = pgo.get_code_state, _sizes_seen
 _dynamo_is_skipped, trace_rules.check = trace_rules.check, cast(Any, _is_skipped)
