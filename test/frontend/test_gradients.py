@@ -191,6 +191,35 @@ def test_buffer_that_forward_overwrites_is_not_read_again(agree_on):
     agree_on(model, lambda model: (model(torch.randn(5, 4)) + model(torch.randn(5, 4))).sin().sum().backward())
 
 
+def test_input_that_eager_does_not_save_may_be_reused(agree_on):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * 2)
+
+    def step(model):
+        loss = model(x := torch.randn(5, 4)).sum()
+        x.add_(1)
+        loss.backward()
+
+    agree_on(Model(4, 3), step, steps=1)
+
+
+def test_recurrent_layer(agree_on):
+    def step(model, length=2):
+        model(torch.randn(length, 2, 3))[0].sin().sum().backward()
+
+    agree_on(nn.LSTM(3, 4), step, steps=1, fallback=False)
+    with pytest.warns(aicomp.FallbackWarning, match="recurrent layer"):
+        agree_on(nn.LSTM(3, 5), lambda model: step(model, 100), steps=1)
+
+
+def test_resizing_images_of_several_sizes(same):
+    fast = aicomp.compile(resize := lambda x: F.interpolate(x.sin(), scale_factor=2).square().sum(), fallback=False)
+    for side in (4, 5):
+        x = torch.randn(1, 2, side, side, requires_grad=True)
+        same(*[torch.autograd.grad(function(x), x) for function in (fast, resize)])
+
+
 def test_weight_that_changes_before_backward_is_an_error():
     model = mlp()
     loss = aicomp.compile(model)(torch.randn(5, 4)).sum()

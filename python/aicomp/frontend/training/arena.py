@@ -109,8 +109,10 @@ def training_device(device: torch.device) -> Device:
     """PyTorch's allocator for a GPU keeps its memory already."""
     if device.type != "cpu":
         return device_for(device)
-    arena, cpu = shared_arena(), cast(Any, device_for(device))
-    load = partial(cpu.load, borrow=arena.workspace)
-    return dataclasses.replace(
-        device_for(device), load=load, allocate=arena.allocate, large_allocator=lambda: arena.allocate
-    )
+    try:
+        arena = shared_arena()
+    except MemoryError:  # The process has a limit on its address space.
+        return _CPU
+    cpu = device_for(device)
+    load = partial(cast(Any, cpu.load), borrow=arena.workspace)
+    return dataclasses.replace(cpu, load=load, allocate=arena.allocate, large_allocator=lambda: arena.allocate)

@@ -1,7 +1,7 @@
 """Has AOTAutograd derive a graph's gradients, and compiles the forward and the backward graph."""
 
-import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 from unittest import mock
 
@@ -13,18 +13,21 @@ from torch._functorch import config, partitioners
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.utils.checkpoint import CheckpointPolicy
 
 from aicomp.errors import CompileError
 from aicomp.frontend import private
 from aicomp.frontend.capture import fakes
 from aicomp.frontend.capture.recorder import UntraceableError
+from aicomp.frontend.capture.retrace import fake_value
 from aicomp.frontend.plan import Runner
 from aicomp.frontend.training.decompositions import decompositions
+from aicomp.frontend.training.joint import keep_random_numbers, take_sizes_from_inputs
 from aicomp.frontend.training.layouts import Layouts
 from aicomp.frontend.training.pieces import in_pieces
 from aicomp.frontend.training.recompute import choose_saved
 
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_MOST_CELLS = 64  # They are unrolled, and each takes a good part of a second to compile.
 _SETTINGS = {
     "force_non_lazy_backward_lowering": True,  # Compiling may add conditions on sizes, which Dynamo must guard.
     "donated_buffer": False,
@@ -36,6 +39,7 @@ def with_backward(
     module: fx.GraphModule, examples: Sequence[Any], compile_graph: Callable[[fx.GraphModule], Runner]
 ) -> Runner:
     """The graph as a function that autograd records."""
+    _refuse_long_recurrences(module)
     compiler = _Compiler(compile_graph)
     derive = aot_autograd(
         fw_compiler=compiler.forward,
@@ -44,7 +48,9 @@ def with_backward(
         decompositions=decompositions(),
     )
     try:
-        with config.patch(_SETTINGS), fakes.eager_definitions():
+        # oneDNN's LSTM keeps what its gradient needs only in gradient mode, and that gradient crashes without it.
+        no_onednn = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
+        with config.patch(_SETTINGS), fakes.eager_definitions(), no_onednn if _recurrences(module) else nullcontext():
             runner: Runner = derive(module, list(examples))
     except (CompileError, UntraceableError, RestartAnalysis):
         raise
@@ -53,6 +59,24 @@ def with_backward(
     except Exception as error:
         raise UntraceableError(f"deriving its gradients failed with {type(error).__name__}: {error}") from error
     return runner
+
+
+def _recurrences(module: fx.GraphModule) -> list[fx.Node]:
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    return [
+        node for graph in graphs for node in graph.nodes if node.op == "call_function" and node.target in _RECURRENT
+    ]
+
+
+def _refuse_long_recurrences(module: fx.GraphModule) -> None:
+    for node in _recurrences(module):
+        x, *_, layers, _, _, is_bidirectional, is_batch_first = cast(Any, node.args)
+        steps = fake_value(x).shape[is_batch_first is True]
+        if not isinstance(steps, int) or steps * layers * (1 + is_bidirectional) > _MOST_CELLS:
+            raise UntraceableError(
+                f"it trains a recurrent layer whose length varies, or that has over {_MOST_CELLS} steps",
+                node.stack_trace,
+            )
 
 
 class _Compiler:
@@ -68,12 +92,12 @@ class _Compiler:
             if memory_budget != 1 or partitioners.has_recomputable_ops(joint):  # The user has said what to save.
                 return by_pytorch(graph, roles, memory_budget)
             with private.autocast_disabled(), torch.no_grad():
-                return choose_saved(graph, roles.required_fw_nodes, roles.required_bw_nodes)
+                return choose_saved(
+                    graph, roles.required_fw_nodes, roles.required_bw_nodes, roles.static_lifetime_input_nodes
+                )
 
-        for node in joint.graph.nodes:  # A checkpoint keeps its random numbers: drawing them is slow.
-            if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                for result in (node, *(user for user in node.users if user.target is operator.getitem)):
-                    result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        keep_random_numbers(joint.graph)
+        take_sizes_from_inputs(joint.graph)
         self._layouts = Layouts(joint.graph)
         with mock.patch.object(partitioners, "choose_saved_values_set", choose):
             forward, backward = partitioners.min_cut_rematerialization_partition(joint, examples, **options)

@@ -27,38 +27,46 @@ _LAST_RESORT = 1e15  # Cycles: more than any graph takes.
 _SOURCE, _SINK = "forward", "backward"
 
 
-def choose_saved(graph: fx.Graph, forward: Collection[fx.Node], backward: Collection[fx.Node]) -> list[fx.Node]:
+def choose_saved(
+    graph: fx.Graph, forward: Collection[fx.Node], backward: Collection[fx.Node], weights: Collection[fx.Node]
+) -> list[fx.Node]:
     """The nodes to save. Those in `forward` lead to a result, and those in `backward` cannot run before it."""
     network: Any = networkx.DiGraph()
     network.add_nodes_from([_SOURCE, _SINK])
     known: dict[str, float] = {}
-    written = _written_inputs(graph)
+    # These may not hold the same values later: the call overwrites them, or eager PyTorch would let the caller do so.
+    inputs = [node for node in graph.find_nodes(op="placeholder") if isinstance(node.meta.get("val"), Tensor)]
+    fleeting = _written_inputs(graph) | {x for x in inputs if x not in weights and not _is_read_later(x, forward)}
 
     def connect(start: Any, end: Any, cycles: float = math.inf) -> None:
         network.add_edge(start, end, **({} if math.isinf(cycles) else {"capacity": math.ceil(cycles)}))
 
-    nodes = [node for node in graph.nodes if node.op != "output"]
-    for number, node in enumerate(nodes):
-        node.meta["number"] = number
-    for node in nodes:
-        computed, saved = 2 * node.meta["number"], 2 * node.meta["number"] + 1
+    numbers = {node: 2 * number for number, node in enumerate(graph.nodes) if node.op != "output"}
+    for node, computed in numbers.items():
+        saved = computed + 1
         if node in backward or (node not in forward and node.op == "call_function" and not _is_pure(node)):
             connect(computed, _SINK)
             continue
         if node in forward or node.op == "placeholder":
             connect(_SOURCE, computed, _recomputing(node, known))
-        # An input that the call overwrites will not hold the same value later.
-        connect(computed, saved, _LAST_RESORT if node in written else _saving(node))
+        connect(computed, saved, _LAST_RESORT if node in fleeting else _saving(node))
         for user in node.users:
             if user.op != "output":
-                connect(saved, 2 * user.meta["number"])
+                connect(saved, numbers[user])
     before = networkx.minimum_cut(network, _SOURCE, _SINK)[1][0]
-    return [node for number, node in enumerate(nodes) if 2 * number in before and 2 * number + 1 not in before]
+    return [node for node, computed in numbers.items() if computed in before and computed + 1 not in before]
 
 
 def _written_inputs(graph: fx.Graph) -> set[fx.Node]:
     written = [getattr(role, "mutated_input", None) for role in graph.output_node().meta.get("desc", ())]
     return {node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc", ()) in written}
+
+
+def _is_read_later(node: fx.Node, forward: Collection[fx.Node]) -> bool:
+    users = [
+        user for user in node.users if user.op != "output" and not isinstance(user.meta.get("val"), fakes.SYMBOLIC)
+    ]
+    return any(_is_read_later(user, forward) if _only_views(user) else user not in forward for user in users)
 
 
 def _saving(node: fx.Node) -> float:
@@ -68,7 +76,7 @@ def _saving(node: fx.Node) -> float:
     if not isinstance(value, Tensor) or node.op == "get_attr":
         return math.inf
     # The tensor that owns the memory is saved in place of a view of it.
-    return _LAST_RESORT if _only_views(node) else 2 + 2 * bytes_of(value) / MEMORY_RATE
+    return 2 * _LAST_RESORT if _only_views(node) else 2 + 2 * bytes_of(value) / MEMORY_RATE
 
 
 def _only_views(node: fx.Node) -> bool:
