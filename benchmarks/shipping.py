@@ -95,7 +95,7 @@ def startup(name, folder):
             *in_new_process("onnxruntime", path, inputs_path),
             racing.block_median_ms(lambda: fast(x), bool) / 1e3,
         ]
-        for _ in range(5)
+        for _ in range(9)
     ]
     first, call, peer_first, peer_call, jit = (1e3 * statistics.median(column) for column in zip(*rounds, strict=True))
     print(f"{name}, to the first result: saved {first:.0f} ms, ONNX Runtime {peer_first:.0f} ms")

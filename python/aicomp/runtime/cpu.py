@@ -68,17 +68,22 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 
 
 class Block:
-    """Memory that is aligned to a page, and on huge pages where the system gives them: those spare the TLB."""
+    """Memory that is aligned to a page, and on huge pages where the system gives them: those spare the TLB.
 
-    def __init__(self, size: int) -> None:
-        slack = HUGE_PAGE if size >= HUGE_PAGE // 8 else 1
+    A loaded model's weights do without. Finding and clearing huge pages took longer than all the rest of its start,
+    and made its calls no faster.
+    """
+
+    def __init__(self, size: int, huge_pages: bool = True) -> None:
+        slack = HUGE_PAGE if huge_pages and size >= HUGE_PAGE // 8 else 1
         try:
             self._pages = mmap.mmap(-1, size + 2 * slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise MemoryError(f"aicomp could not allocate {size:,} bytes for a call") from error
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
         self.address, self.size = start + -start % slack, size
-        ask_for_huge_pages(start, len(self._pages))
+        if huge_pages:
+            ask_for_huge_pages(start, len(self._pages))
 
 
 @cache
@@ -137,6 +142,7 @@ class Executable:
         parallel: int | None = None,
         borrow: Callable[[int], Any] | None = None,
         functions: Mapping[str, Any] = extensions.FUNCTIONS,
+        huge_pages: bool = True,
     ) -> None:
         self._parallel, self._borrow = parallel or _openmp()["parallel"], borrow
         names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
@@ -144,7 +150,7 @@ class Executable:
         for symbol, function in functions.items():
             builder.import_symbol(symbol, extensions.address_of(function))
         self._library = link(builder, *names)
-        self.program, self._prepared, self._idle = program, Block(program.prepared_bytes), [Block(0)]
+        self.program, self._prepared, self._idle = program, Block(program.prepared_bytes, huge_pages), [Block(0)]
         words = program.size_count + program.input_count
         #: run(threads, *sizes, *input addresses, *output addresses) -> status
         self.run = self._bind("main", words + program.output_count)

@@ -121,7 +121,8 @@ class SavedModel:
         with self._lock:
             if (name := program["code"]) not in self._loaded:
                 restored = Program.from_json(program["facts"], self._file.blobs[name].tobytes())
-                executable = Executable(restored, parallel_for_this_process(), functions=self._functions)
+                parallel = parallel_for_this_process()
+                executable = Executable(restored, parallel, functions=self._functions, huge_pages=False)
                 executable.prepare(self.threads, *sizes, *inputs)
                 self._loaded[name] = executable
             return self._loaded[name]

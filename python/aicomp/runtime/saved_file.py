@@ -67,7 +67,7 @@ class SavedFile:
     def _read(self, file: Any, header: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The bytes of each tensor, aligned, in the order of the names."""
         first, total = file.tell(), os.fstat(file.fileno()).st_size
-        self._memory = Block(total + ALIGNMENT * len(header))
+        self._memory = Block(total + ALIGNMENT * len(header), huge_pages=False)
         memory = np.ctypeslib.as_array((ctypes.c_uint8 * self._memory.size).from_address(self._memory.address))
         blobs, used = {}, 0
         for name in sorted(header):
