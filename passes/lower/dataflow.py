@@ -47,7 +47,8 @@ class Dataflow:
         # What depends on nothing but weights can be computed ahead of the calls.
         self.constants = set(self.weights)
         self.prepares = is_enabled(module, "split-prepare")
-        steady = {generic.operation: generic.inputs for generic in self.generics if _is_static(generic.nest)}
+        kept = [generic for generic in self.generics if "aicomp.stage" not in generic.operation.attributes]
+        steady = {generic.operation: generic.inputs for generic in kept if _is_static(generic.nest)}
         steady |= {op: list(op.operands) for op in others if _is_static_line(op)}
         for op in operations(function.entry_block) if self.prepares else ():
             if op in steady and op.result not in self.results and self.constants >= {*steady[op]}:
