@@ -7,7 +7,7 @@ import torch
 
 from aicomp import pipeline
 from aicomp.errors import UnsupportedError
-from aicomp.frontend.capture import control, dynamo, precision, whole
+from aicomp.frontend.capture import control, dynamo, masks, precision, whole
 from aicomp.frontend.capture.partition import Part, partition
 from aicomp.frontend.capture.planner import fallback_for, import_part
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
@@ -52,5 +52,6 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
             raise UnsupportedError(f"cannot lower the call as one graph: {error}") from error
         if not name.startswith("cpu"):
             control.keep_on_host(traced.graph)
+        masks.return_masked_weights_apart(traced, list(captured.weights))
         weights = {traced.inputs[position] for position in captured.weights if position not in traced.written}
         return SEPARATOR.join(sections(traced, weights))

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from aicomp import importer
 from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend import codegen, devices, private
-from aicomp.frontend.capture import fakes, precision, trials
+from aicomp.frontend.capture import fakes, masks, precision, trials
 from aicomp.frontend.capture.partition import Part, owner, partition
 from aicomp.frontend.capture.recorder import BOOKKEEPING, UntraceableError
 from aicomp.frontend.capture.retrace import Traced
@@ -26,6 +26,7 @@ from aicomp.frontend.launch import CompiledPart
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Plan
 from aicomp.frontend.report import Fallback, FallbackWarning, refuse, user_line
+from aicomp.frontend.samples import Sample
 from aicomp.target import CpuTarget, Target
 
 
@@ -39,6 +40,7 @@ def make_plan(
 ) -> Plan:
     """`weights` are the inputs that seldom change. The runner takes them apart from the others.
     Unless `is_guarded`, inputs may arrive with other strides than they were traced with. Tuning runs on `examples`."""
+    masks.return_masked_weights_apart(traced, weights)
     planner = _Planner(options, dict(zip(traced.inputs, examples, strict=False)))
     writer = _Writer(planner, traced, weights)
     for node in () if is_guarded else traced.inputs:
@@ -247,7 +249,9 @@ class _Writer:
 
         size_list = _items(map(self.expression, sizes))
         inputs = [self.moved(node, part.device) for node in part.inputs]
-        overwritten = {node: copies[node].all_input_nodes[0] for n, node in enumerate(part.outputs) if n in program.in_place}
+        overwritten = {
+            node: copies[node].all_input_nodes[0] for n, node in enumerate(part.outputs) if n in program.in_place
+        }
         for node in part.outputs:
             if node in overwritten:
                 self.names[node] = self.names[copies[node]] = self.render(overwritten[node])
@@ -266,6 +270,9 @@ class _Writer:
             self.bindings.append(f"addresses{number} = ({_items(pointers[-count:])})")
             pointers[-count:] = [f"*addresses{number}"]
         pointers += [known[overwritten[n]] if n in overwritten else f"{self.names[n]}.data_ptr()" for n in part.outputs]
+        if compiled.sample:
+            sample, taken = self.render(compiled.sample), f"({_items(inputs[:-count])}), ({_items(inputs[-count:])})"
+            self.lines.append(f"if {sample}.is_wanted: {sample}.take(({size_list}), {taken})")
         entry = f"run{number}"
         if program.prepared_from:
             prepared = _items(inputs[position] for position in program.prepared_from)
@@ -301,7 +308,9 @@ class _Writer:
             tuned = trials.search(part, text, hints, target, options.disable, seconds, self.planner.examples)
         replayed = json.loads(options.schedule or "null")
         program, schedule = tuned or (codegen.generate(text, target, options.disable, module, replayed), replayed or {})
-        return CompiledPart(program, part.device, hints, text, target, options.disable, schedule)
+        is_measured = options.quantisation and isinstance(target, CpuTarget) and self.weights.intersection(part.inputs)
+        sample = Sample() if is_measured else None
+        return CompiledPart(program, part.device, hints, text, target, options.disable, schedule, sample)
 
     def moved(self, node: fx.Node, device: torch.device) -> str:
         name = self.render(node)
