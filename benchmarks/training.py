@@ -5,12 +5,13 @@ import copy
 import itertools
 import os
 import statistics
+from unittest import mock
 
 import torch
 from measure import WORKLOADS, build, median_seconds
 
 import aicomp
-from aicomp.frontend.training.arena import shared_arena
+from aicomp.frontend.training.arena import Arena, Lease
 
 ENGINES = {"aicomp": aicomp.compile, "torch.compile": torch.compile, "eager": lambda model: model}
 ROUNDS = 3  # The engines take turns, so that a busy moment does not fall on one of them.
@@ -24,17 +25,21 @@ def make_step(model, inputs):
     return step
 
 
+def lend_from_pytorch(_, size):
+    """In place of aicomp's own allocator, which the profiler does not see."""
+    memory = torch.empty(size, dtype=torch.uint8)
+    return Lease(memory.data_ptr(), size, memory.numpy())
+
+
 def peak_bytes(model, step):
     """The most that is allocated during a step, beyond the weights and the inputs."""
     model.zero_grad()
-    arena = shared_arena()  # PyTorch's profiler does not see it. Adding the two peaks can only overstate their sum's.
-    before = arena.restart_peak()
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with mock.patch.object(Arena, "lend", lend_from_pytorch), torch.profiler.profile(profile_memory=True) as profile:
         step()
     model.zero_grad()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events)) + arena.peak - before
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def prepare(name, batch, engines):

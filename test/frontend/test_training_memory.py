@@ -66,9 +66,7 @@ def test_arena_never_lends_memory_twice(requests):
         held[place] = number, arena.allocate((size, LEAST // 4), (LEAST // 4, 1), torch.int32).fill_(number)[1:]
         assert all((view == expected).all() for expected, view in held.values())
     held.clear()
-    assert arena.restart_peak() == 0
-    whole = arena.allocate((15 * LEAST,), (1,), torch.int8)
-    assert arena.used >= whole.nbytes
+    assert arena.lend(15 * LEAST) is not None  # All that was given back is one range again.
 
 
 def test_tensor_outlives_its_arena():

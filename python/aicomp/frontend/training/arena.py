@@ -25,7 +25,7 @@ _UNIT = 4096 + 128  # Tensors of equal sizes would otherwise start in the same s
 _CPU = device_for(torch.device("cpu"))
 
 
-class _Workspace(NamedTuple):
+class Lease(NamedTuple):
     address: int
     size: int
     owner: Any
@@ -41,37 +41,26 @@ class Arena:
         self._pages, self._lock = memoryview(pages), threading.Lock()
         self._free = [(0, capacity)]  # The starts and ends, in order.
         self._lent: dict[int, tuple[Any, int, int]] = {}
-        self._returned: deque[Any] = deque()  # A tensor may die in any thread, and in the middle of `_take`.
-        self.used = self.peak = 0
+        self._returned: deque[Any] = deque()  # A tensor may die in any thread, and in the middle of `lend`.
 
     def allocate(self, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         count = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         if count * dtype.itemsize < LEAST or 0 in sizes:
             return _CPU.allocate(sizes, strides, dtype)
-        if (lease := self._take(count * dtype.itemsize)) is None:
+        if (lease := self.lend(count * dtype.itemsize)) is None:
             return _CPU.allocate_large(sizes, strides, dtype)
         tensor = torch.frombuffer(lease.owner, dtype=dtype)
         return tensor.as_strided_(sizes, strides)
 
-    def workspace(self, size: int) -> _Workspace | Block:
-        return self._take(size) or Block(size)
+    def workspace(self, size: int) -> Lease | Block:
+        return self.lend(size) or Block(size)
 
-    def restart_peak(self) -> int:
-        """Gives the bytes in use."""
-        with self._lock:
-            self._collect()
-            self.peak = self.used
-            return self.used
-
-    def _collect(self) -> None:
-        while self._returned:
-            self._release(*self._lent.pop(id(self._returned.popleft()))[1:])
-
-    def _take(self, size: int) -> _Workspace | None:
+    def lend(self, size: int) -> Lease | None:
         if not self._lock.acquire(blocking=False):
             return None
         try:
-            self._collect()
+            while self._returned:
+                self._release(*self._lent.pop(id(self._returned.popleft()))[1:])
             wanted = -(-size // _UNIT) * _UNIT
             for number, (start, end) in enumerate(self._free):
                 if end - start >= wanted:
@@ -79,15 +68,12 @@ class Arena:
                     view = self._pages[start : start + size]
                     reference = weakref.ref(view, self._returned.append)
                     self._lent[id(reference)] = reference, start, start + wanted
-                    self.used += wanted
-                    self.peak = max(self.peak, self.used)
-                    return _Workspace(self._block.address + start, size, view)
+                    return Lease(self._block.address + start, size, view)
             return None
         finally:
             self._lock.release()
 
     def _release(self, start: int, end: int) -> None:
-        self.used -= end - start
         first = last = bisect.bisect(self._free, (start, end))
         if first and self._free[first - 1][1] == start:
             first -= 1
