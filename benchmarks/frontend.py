@@ -4,6 +4,7 @@ python benchmarks/frontend.py overhead shapes startup soak
 """
 
 import argparse
+import math
 import os
 import random
 import resource
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 import transformers
@@ -59,18 +61,29 @@ def overhead() -> None:
         print(f"{name}, {len(model.state_dict())} weights: {microseconds:.1f} us a call")
 
 
+def time_ratio(first: Callable[[Tensor], object], second: Callable[[Tensor], object], x: Tensor) -> float:
+    """They take turns, so that the machine's noise falls on both."""
+    return statistics.median(
+        median_microseconds(first, x, 0.03) / median_microseconds(second, x, 0.03) for _ in range(3)
+    )
+
+
 def shapes() -> None:
     model = bert(**MINILM)
     fast = aicomp.compile(model, fallback=False)
-    for shape in random.Random(0).sample([(batch, length) for batch in range(2, 9) for length in range(2, 65)], 40):
+    pairs = random.Random(0).sample([(batch, length) for batch in range(2, 9) for length in range(2, 65)], 40)
+    for shape in pairs:
         x = tokens(*shape)
         torch.testing.assert_close(fast(x)[0], model(x)[0], rtol=1e-3, atol=1e-4)
     print(f"MiniLM on 40 shapes: {aicomp.explain(fast).compilations} compilations")
-    for shape in [(2, 32), (4, 50), (8, 128)]:
-        os.environ["AICOMP_CACHE_DIR"] += "/next"  # Or the symbolic code would be loaded again.
-        x, specialised = tokens(*shape), aicomp.compile(model, fallback=False)
-        ratios = [median_microseconds(fast, x) / median_microseconds(specialised, x) for _ in range(3)]
-        print(f"  at {shape}, symbolic code takes {statistics.median(ratios):.2f} times as long as specialised code")
+    ratios = {}
+    for shape in sorted(pairs[1:], key=math.prod):  # The first has specialised code.
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, AICOMP_CACHE_DIR=folder):
+            x, specialised = tokens(*shape), aicomp.compile(model, fallback=False)  # Or it would load symbolic code.
+            specialised(x)
+        ratios[shape] = time_ratio(fast, specialised, x)
+        print(f"  at {shape}, symbolic code takes {ratios[shape]:.2f} times as long as specialised code")
+    print(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}, worst {max(ratios.values()):.2f}")
 
 
 def first_result(engine: str, is_symbolic: bool) -> None:
