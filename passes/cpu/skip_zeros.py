@@ -21,7 +21,7 @@ from aicomp.passes.graph.graph_cse import graph_cse
 from aicomp.passes.graph.graph_dce import graph_dce
 from aicomp.passes.graph.rewrite import has_one_use
 from aicomp.passes.graph.views import read
-from aicomp.passes.quantize.layers import Layer, float_layers
+from aicomp.passes.quantize.layers import Layer, float_layers, is_entry
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import Expr, ceil_divide, round_up
 
@@ -62,7 +62,7 @@ def _running_sum(values: Array, axis: int) -> Array:
 
 
 def _lists(matrix: Array, tile: Tile) -> tuple[Array, Array, Array]:
-    """The blocks that are kept come first, list by list, and then the others. Zero blocks fill each list's last step."""
+    """The blocks that are kept come first, list by list, and then the others. Zeros fill each list's last step."""
     count = round_up(matrix.shape[0], tile.band) // tile.outputs
     length = round_up(ceil_divide(matrix.shape[1], tile.inputs), tile.blocks)
     blocks = matrix.wide.pad((0, 0), (count * tile.outputs, length * tile.inputs))
@@ -130,7 +130,7 @@ def skip_zeros(module: ir.Operation) -> None:
     if not (listed := get_attribute(module, "densities")) or not is_enabled(module, "split-prepare"):
         return
     decisions = Decisions(module)
-    for function in functions(module):
+    for function in filter(is_entry, functions(module)):
         arguments = [value for value, _ in input_ports(function)]
         hints = {
             arguments[position]: {(down, across): percent / 100 for down, across, percent in blocks}

@@ -72,6 +72,11 @@ def steady_values(function: func.FuncOp) -> Origins:
     return found
 
 
+def is_entry(function: func.FuncOp) -> bool:
+    """Whether the module's attributes number its tensors, as they do not those of a branch or a loop's body."""
+    return "sym_visibility" not in function.attributes
+
+
 def is_deep(op: Op) -> bool:
     """Whether a matmul or a convolution sums over enough channels to gain by narrow operands."""
     depth = type_of(op.operands[1]).shape[1 if op.name == "conv" else -2]

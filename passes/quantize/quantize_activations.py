@@ -18,7 +18,7 @@ from aicomp.dialects.types import get_attribute
 from aicomp.dtypes import DType
 from aicomp.passes.quantize import grids
 from aicomp.passes.quantize.grids import Grid
-from aicomp.passes.quantize.layers import Layer, float_layers
+from aicomp.passes.quantize.layers import Layer, float_layers, is_entry
 from aicomp.passes.registry import define_pass
 
 
@@ -61,7 +61,7 @@ def quantize_activations(module: ir.Operation) -> None:
         sharing: dict[ir.Value, list[Layer]] = defaultdict(list)
         for layer in float_layers(function):
             if layer.op.name != "gather":
-                if layer.origins.isdisjoint(ranges):
+                if layer.origins.isdisjoint(ranges) or not is_entry(function):
                     _at_each_call(layer)
                 else:
                     sharing[layer.input].append(layer)

@@ -54,7 +54,7 @@ def compile(
         from aicomp.onnx import compile_file
 
         compiled = compile_file(source, options)
-        compiled._aicomp.options = calibrated(options, compiled._aicomp.model, calibration)
+        compiled._aicomp.options = calibrated(options, compiled._aicomp.model, calibration, compiled.model_arguments)
         return compiled
     _require_model(source, "compile")
     if getattr(source, "__name__", None) == "step":

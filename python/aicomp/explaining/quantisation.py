@@ -23,7 +23,7 @@ from aicomp.frontend.devices import device_for
 from aicomp.frontend.launch import CompiledPart
 from aicomp.frontend.quantisation import place_of
 from aicomp.passes.graph.pipeline import CLEAN_UP
-from aicomp.passes.quantize.layers import Layer, float_layers
+from aicomp.passes.quantize.layers import Layer, float_layers, is_entry
 from aicomp.passes.quantize.quantize_weights import schemes
 from aicomp.runtime.program import Program
 
@@ -106,7 +106,7 @@ def _measure(
     with module.context, ir.Location.unknown():
         for step in CLEAN_UP:
             step(module.operation)
-        main = next(function for function in functions(module.operation) if function.name.value == "main")
+        main = next(filter(is_entry, functions(module.operation)))
         layers, results = float_layers(main), output_ports(main)
         everywhere = [layer for function in functions(module.operation) for layer in float_layers(function)]
         if not everywhere:

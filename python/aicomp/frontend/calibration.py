@@ -3,7 +3,7 @@
 A layer is known by its weight, so the ranges hold for any sizes, however the call is traced.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from aicomp.frontend.options import Options
@@ -20,7 +20,16 @@ BINS = 2048  # Eight for each step of a byte.
 SHARES = torch.linspace(1, 0.1, 46, dtype=torch.float64)  # The parts of the whole range that are tried.
 _aten = torch.ops.aten
 # Where each operator has its two factors.
-_PRODUCTS = {_aten.mm: 0, _aten.bmm: 0, _aten.mv: 0, _aten.convolution: 0, _aten.addmm: 1, _aten.baddbmm: 1}
+_PRODUCTS: dict[Any, int] = {
+    _aten.mm: 0,
+    _aten.bmm: 0,
+    _aten.mv: 0,
+    _aten.convolution: 0,
+    _aten.addmm: 1,
+    _aten.baddbmm: 1,
+}
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _Histogram:
@@ -58,18 +67,31 @@ class _Histogram:
 class _Observer(TorchDispatchMode):
     """Whatever is not computed from a sample is a weight, or is computed from weights."""
 
+    supports_higher_order_operators = True  # It does not look inside them.
+
     def __init__(self) -> None:
         super().__init__()
         self.origins: Any = WeakTensorKeyDictionary()  # None for what comes from a sample.
         self.histograms: dict[Tensor, _Histogram] = {}
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # `torch.cond` compiles its branches.
+
     def _origins_of(self, tensor: Tensor) -> tuple[Tensor, ...] | None:
         return self.origins.get(tensor, (tensor,))  # type: ignore[no-any-return]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (first := _PRODUCTS.get(operator.overloadpacket)) is not None and args[first].is_floating_point():
+        if (
+            operator.namespace == "aten" and operator._can_decompose()
+        ):  # In inference mode, such operators as `linear` arrive whole.
+            with self:
+                return operator.decompose(*args, **kwargs or {})
+        if (first := _PRODUCTS.get(getattr(operator, "overloadpacket", None))) is not None and args[
+            first
+        ].is_floating_point():
             for input, weight in (args[first : first + 2], args[first : first + 2][::-1]):
-                for origin in (self._origins_of(weight) or ()) if self._origins_of(input) is None else ():
+                for origin in () if self._origins_of(input) else self._origins_of(weight) or ():
                     self.histograms.setdefault(origin, _Histogram()).add(input)
         result = operator(*args, **kwargs or {})
         sources = [self._origins_of(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -81,22 +103,19 @@ class _Observer(TorchDispatchMode):
         return result
 
 
-def _calls(samples: Iterable[Any]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    for sample in (
-        tree_map_only(np.ndarray, torch.tensor, [samples]) if isinstance(samples, Tensor | np.ndarray) else samples
-    ):
-        parts = (
-            ((), dict(sample))
-            if isinstance(sample, Mapping)
-            else (tuple(sample), {})
-            if isinstance(sample, tuple | list)
-            else ((sample,), {})
-        )
-        yield tree_map_only(np.ndarray, torch.tensor, parts)
+def _arguments(sample: Any) -> Call:
+    if isinstance(sample, Mapping):
+        return (), dict(sample)
+    return tuple(sample) if isinstance(sample, tuple | list) else (sample,), {}
 
 
-def calibrated(options: Options, model: Callable[..., Any], samples: Iterable[Any] | None) -> Options:
-    """The options with the ranges that the model meets on the samples, if there are any."""
+def calibrated(
+    options: Options,
+    model: Callable[..., Any],
+    samples: Iterable[Any] | None,
+    convert: Callable[..., Call] | None = None,
+) -> Options:
+    """The options with the ranges that the model meets on any samples. `convert` gives its arguments for each."""
     if samples is None:
         return options
     if not (options.quantisation and options.quantisation.activations):
@@ -109,7 +128,8 @@ def calibrated(options: Options, model: Callable[..., Any], samples: Iterable[An
     try:
         for layer in layers:  # Only inference is quantised, and running statistics must stay as they are.
             layer.training = False
-        for args, kwargs in _calls(samples):
+        for sample in [samples] if isinstance(samples, Tensor | np.ndarray) else samples:
+            args, kwargs = convert(*_arguments(sample)) if convert else _arguments(sample)
             count += 1
             for leaf in tree_leaves((args, kwargs)):
                 if isinstance(leaf, Tensor):

@@ -12,6 +12,7 @@ from aicomp.frontend.weights import Watch
 SIDES = (1, 2, 4, 8, 16)  # Of the blocks.
 BANDS, WIDTH = 16, 2048  # The sample: at most that many bands of 16 rows, and that many columns.
 LEAST_SIZE = 1 << 14  # A smaller weight takes less time than a sparse kernel needs to start.
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.uint8)  # The last two, as masks.
 
 Densities = tuple[tuple[int, int, int], ...]
 
@@ -22,9 +23,13 @@ def densities(weight: Tensor) -> Densities:
     A weight that is all zero is taken to be waiting for its values."""
     if not private.is_plain(weight) or not weight.is_cpu or weight.dim() < 2 or weight.numel() < LEAST_SIZE:
         return ()
-    if weight.shape[0] * weight.shape[1] != weight.numel() or min(weight.shape[:2]) < SIDES[-1]:
+    if (
+        weight.dtype not in _DTYPES
+        or weight.shape[0] * weight.shape[1] != weight.numel()
+        or min(weight.shape[:2]) < SIDES[-1]
+    ):
         return ()
-    matrix, side = weight.detach()[(..., *[0] * (weight.dim() - 2))], SIDES[-1]
+    matrix, side = weight.detach().flatten(1), SIDES[-1]
     probes = matrix[:: -(-len(matrix) // side) | 1, :: -(-matrix.shape[1] // side) | 1]
     if probes.count_nonzero() > 0.75 * probes.numel():
         return ()

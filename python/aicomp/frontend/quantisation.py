@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-# On SmolLM2-135M, groups of 32 lose a third less accuracy than groups of 64. docs/quantisation.md has the figures.
+# For int4, that is five bits for each weight. docs/quantisation.md has the accuracy of other sizes.
 DEFAULT_GROUP_SIZES = {"int8": "channel", "int4": 32}
 _INT4_WORD = 8
 

@@ -18,7 +18,7 @@ def _copy(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 class Sample:
-    """It does not keep the weights alive. If they go, the next call gives another sample."""
+    """It does not keep the weights alive."""
 
     def __init__(self) -> None:
         self.is_wanted = True
@@ -31,11 +31,10 @@ class Sample:
             self._call = sizes, [*map(_copy, inputs), *map(self._refer_to, weights)]
 
     def _refer_to(self, weight: Tensor) -> Callable[[], Tensor | None]:
-        owner, layout = weakref.ref(self), (weight.storage_offset(), weight.shape, weight.stride())
-        storage, empty = (
-            weakref.ref(weight.untyped_storage(), lambda _: (it := owner()) and it.drop()),
-            weight.new_empty(0),
-        )
+        """If the weight goes, the next call gives another sample."""
+        drop, empty = weakref.WeakMethod(self.drop), weight.new_empty(0)
+        layout = weight.storage_offset(), weight.shape, weight.stride()
+        storage = weakref.ref(weight.untyped_storage(), lambda _: (method := drop()) and method())
         return lambda: None if (memory := storage()) is None else empty.clone().set_(memory, *layout)
 
     def drop(self) -> None:

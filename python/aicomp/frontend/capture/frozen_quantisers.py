@@ -14,7 +14,8 @@ from torch._dynamo.variables import UserFunctionVariable
 from aicomp.frontend.fake_quantisers import FUSED, PLAIN, classes
 
 
-@torch.compiler.assume_constant_result  # The translator adds a guard on `switches`.
+# The translator adds a guard on `switches`.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_on(switch: Tensor) -> bool:
     return bool(switch[0] == 1)
 

@@ -1,17 +1,18 @@
 """The operators of models that PyTorch has quantised, or trained for it. Each rounds just as PyTorch's kernel does."""
 
+from collections.abc import Callable
 from typing import Any
 
 from aicomp.dialects import graph
 from aicomp.dialects.array import Array, Operand, number, where
 from aicomp.dtypes import DType
-from aicomp.importer.registry import Call, Results, converts, dtype_of, require
+from aicomp.importer.registry import Call, Converter, Results, converts, dtype_of, require
 from aicomp.passes.graph.views import known_number
 
 FLOAT = DType.float32
 
 
-def _decomposed(*names: str) -> Any:
+def _decomposed(*names: str) -> Callable[[Converter], Converter]:
     return converts(" ".join(f"quantized_decomposed::{name}" for name in names))
 
 
