@@ -39,6 +39,7 @@ ANY_AXIS = -1  # The minor axis of a tensor that is written one element at a tim
 class Reading(NamedTuple):
     cycles: float
     copy_along: int | None = None  # The minor axis of the copy to read instead.
+    is_stage: bool = False  # Whether each task makes its own part of that copy.
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,8 @@ def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool)
     if is_constant and (choice.may_pack or len(steps) > 1) and not load.args and elements <= 4 * iterations:
         return Reading(PACKING * choice.arithmetic + 1, axis)
     if contiguous:
-        packs = reuse >= REUSE and not is_constant
-        return Reading(elements / width, axis) if packs else Reading(STRIDED * choice.arithmetic)
+        # A weight that must not be held twice is packed a panel at a time.
+        return Reading(elements / width, axis, is_constant) if reuse >= REUSE else Reading(STRIDED * choice.arithmetic)
     if is_constant and is_factor:
         return Reading(GATHER * iterations)
     pattern = None if offset is None else lane_pattern(offset, loop, width)
@@ -197,13 +198,16 @@ class Chooser:
             choice, inputs, moved = self.chosen[generic], list(generic.inputs), {}
             for load in generic.nest.loads:
                 value = inputs[load.data.operand]
-                axis = _read(choice, load, sources[value], self._is_packable(generic, value)).copy_along
+                _, axis, is_stage = _read(choice, load, sources[value], self._is_packable(generic, value))
                 if axis is not None:
-                    if (value, axis) not in copies:
+                    if is_stage or (value, axis) not in copies:
                         with ir.InsertionPoint(generic.operation), generic.operation.location:
                             copies[value, axis] = self._copy(value, sources[value], axis).result
+                    packed = copies.pop((value, axis)) if is_stage else copies[value, axis]
+                    if is_stage:
+                        set_attributes(packed.owner.operation, stage=True)
                     moved[load] = scalar.load(len(inputs), load.dtype, load.data.index, *load.args)
-                    inputs.append(copies[value, axis])
+                    inputs.append(packed)
             set_attributes(generic.operation, lanes=choice.vectorised.lanes)
             if generic.nest.is_view and generic.result not in flow.constants:
                 self._unroll_transpose(generic, choice.minor, sources[inputs[0]])

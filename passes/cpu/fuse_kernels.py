@@ -21,6 +21,7 @@ from aicomp.dialects import graph
 from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import functions, operations
 from aicomp.dialects.linalg import Generic
+from aicomp.dialects.nest import copy_nest
 from aicomp.dialects.types import set_attributes
 from aicomp.passes.cpu.kernel_cost import ACTIVATION, WEIGHT, Schedule, best_schedules
 from aicomp.passes.cpu.register_tiles import Vectorised
@@ -143,9 +144,21 @@ class Fuser:
                 operand = nest.operand_of(large)
                 if self.prefetches and footprints[operand] >= PREFETCH_BYTES and member.inputs[operand] not in stages:
                     set_attributes(member.operation, prefetch=operand)
+            elif self._packs_panels(member, order, stages):
+                # It goes along the rows of its source, which come from further away than its result goes.
+                order.sort(key=lambda axis: axis == self.vectorised[member].lanes)
+                if self.prefetches:
+                    set_attributes(member.operation, prefetch=0)
             tiles = schedule.tiles[number][: ALTERNATIVES if nest.factors else 1]
             set_attributes(member.operation, tile=choose(f"tile {number} of", tiles), loops=order)
         return keys
+
+    def _packs_panels(self, generic: Generic, order: list[int], stages: set[ir.Value]) -> bool:
+        nest, vectorised = generic.nest, self.vectorised[generic]
+        is_copy = nest == copy_nest(nest.type) and not vectorised.unroll and generic.inputs[0] not in stages
+        is_large = self.flow.measure(nest.type.size) * nest.type.dtype.bytes > self.target.l2_bytes
+        long = [axis for axis in order if nest.extents[axis] != 1]
+        return is_copy and is_large and generic.result not in self.flow.constants and vectorised.lanes in long[:-1]
 
     def _memory_order(self, generic: Generic) -> list[int]:
         buffer, lanes = layout_of(generic.result), self.vectorised[generic].lanes

@@ -124,6 +124,8 @@ class NestWriter:
         points = self._points(tile, range(self.rank))
         if self._transpose(tile, points):
             return []
+        for stream in () if self.nest.reduction else self.streams:
+            stream.prefetch(self.emitter, tile, 1)
         totals: Sequence[Scalar | None] = self._reduce(tile, points) if self.nest.reduction else [None] * len(points)
         for point, total in zip(points, totals, strict=True):
             body = scalar.substitute(self.nest.body, point.at, total)

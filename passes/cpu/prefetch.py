@@ -19,6 +19,8 @@ from aicomp.passes.cpu.segments import UNBOUNDED, Block, NestSchedule, Range
 from aicomp.symbolic import ZERO, Expr, ceil_divide, expr, product, round_up
 
 LINE_BYTES = 64
+ROWS_AHEAD = 32  # Each is on another page, so the processor has to look many up at once.
+DISTANT_BYTES = 2048  # The hardware follows shorter strides by itself.
 SLACK = 1.2  # How much padding a slab may hold and still count as contiguous.
 
 
@@ -75,22 +77,51 @@ class Stream:
         return arith.select(leaves, ahead, memory), emitter.define(start)
 
 
+@dataclass(frozen=True)
+class RowStream:
+    """A matrix of whose rows a tile takes only a short piece."""
+
+    nest: Nest
+    load: Scalar
+    lanes: int
+    rows: int  # The loop that crosses them.
+    is_dense = True
+
+    def prefetch(self, emitter: Emitter, tile: Mapping[int, Block], count: int) -> None:
+        """The same piece of a later row."""
+        at = {loop: tile[n].origin if n in tile else ZERO for n, loop in enumerate(self.nest.loops)}
+        at[self.nest.loops[self.rows]] += ROWS_AHEAD
+        first, line = self.load.data.index[0].substitute(at), LINE_BYTES // self.load.dtype.bytes
+        for offset in range(0, tile[self.lanes].size + bool(self.nest.factors), line):
+            emitter.prefetch(emitter.memories[self.load.data.operand], first + offset)
+
+
 def _trips(span: Range, step: int) -> Expr:
     return expr(ceil_divide(max(span.lengths), step)) if span.lengths else (span.length + step - 1) // step
 
 
-def find_streams(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> list[Stream]:
+def find_streams(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> list[Stream | RowStream]:
     """One for each tensor in the factor: a quantised weight has scales too."""
-    factor = [factor for factor in nest.factors if nest.operand_of(factor) == schedule.prefetch][:1]
+    parts = nest.factors or (nest.body,) * nest.is_view
+    factor = [part for part in parts if nest.operand_of(part) == schedule.prefetch][:1]
     loads = {load.data.operand: load for load in reversed(loads_in(*factor)) if not load.args}
     return [stream for load in loads.values() if (stream := _find_stream(nest, load, schedule, ranges))]
 
 
-def _find_stream(nest: Nest, load: Scalar, schedule: NestSchedule, ranges: Sequence[Range]) -> Stream | None:
-    """None if the slabs are not contiguous, which leaves them to the hardware's prefetcher."""
+def _find_stream(
+    nest: Nest, load: Scalar, schedule: NestSchedule, ranges: Sequence[Range]
+) -> Stream | RowStream | None:
+    """None leaves it to the hardware's prefetcher."""
     if not (own := [axis for axis in schedule.order if axis in nest.axes_of(load)]):
         return None
     (offset,), rank, rows = load.data.index, nest.type.rank, schedule.tile[own[-1]]
+    if 0 <= schedule.lanes < rank and offset.stride(nest.loops[schedule.lanes]) == 1:
+        crossing = len(nest.loops) - 1 if nest.factors else own[-2]
+        step = offset.stride(nest.loops[crossing])
+        if step is not None and step.is_constant and step.constant * load.dtype.bytes >= DISTANT_BYTES:
+            return RowStream(nest, load, schedule.lanes, crossing)
+    if not nest.factors:
+        return None
     origin = dict.fromkeys(nest.loops, ZERO)
 
     def distance(axis: int, iterations: int) -> Expr:

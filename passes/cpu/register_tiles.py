@@ -121,7 +121,8 @@ class Vectorised:
                 vectors = points([self.lanes]) * self._streamed_registers
                 panel = vectors * self.target.vector_bytes * math.prod(counts[rank:])
                 step = np.maximum(step, vectors * self.target.vector_bytes / PANEL_RATE)
-                step = step * (1 + PANEL_SPILL * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
+                is_reused = math.prod(counts[:rank]) > counts[self.lanes]
+                step = step * (1 + is_reused * PANEL_SPILL * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
             elif nest.factors:
                 step = step * DOT_FORM
             per_tile = per_tile + TILE_OVERHEAD + step * math.prod(counts[rank:])

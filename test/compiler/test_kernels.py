@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import aicomp
+from aicomp.passes.cpu import choose_lanes
 from compiler.random_graphs import TARGETS
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
@@ -139,3 +140,13 @@ def test_groups_of_few_channels(target, group):
         nn.Conv2d(48, 48, 1), nn.Conv2d(48, 48, 3, padding=1, groups=48 // group), nn.Conv2d(48, 32, 1)
     )
     check(model, target, (torch.randn(1, 48, 9, 13),))
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_large_model_never_holds_a_matrix_twice(target, rows, monkeypatch):
+    """This one is stored as GPT-2 stores them, so few rows cross its lines, and many pack it a panel at a time."""
+    monkeypatch.setattr(choose_lanes, "PACKING_LIMIT", 0)
+    model, x = nn.Linear(700, 650), torch.randn(rows, 700)
+    model.weight.data = model.weight.T.contiguous().T
+    check(model, target, (x,))
+    assert "@prepare" not in aicomp.lower(model, (x,), target=target)
