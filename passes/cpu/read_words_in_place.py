@@ -13,12 +13,13 @@ from dataclasses import replace
 
 from mlir import ir
 
-from aicomp.dialects.function import Port, functions, input_ports
+from aicomp.dialects.function import Port, input_ports
 from aicomp.dialects.linalg import Generic, read_nest
 from aicomp.dialects.nest import copy_nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import type_of
 from aicomp.passes.cpu.words import field_of, in_words, port_in_words
+from aicomp.passes.lower.calls import entry_points
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import define_pass
 
@@ -52,7 +53,7 @@ def _retype(weight: ir.Value, port: Port, flow: Dataflow) -> None:
 @define_pass
 def read_words_in_place(module: ir.Operation) -> None:
     """Give a narrow weight the type of its words, where packing them would only copy it."""
-    for function in functions(module):
+    for function in entry_points(module):  # A branch's arguments have the types that its caller gives them.
         weights = [(value, port) for value, port in input_ports(function) if port.is_weight]
         narrow = [(value, port) for value, port in weights if port.type.dtype.bytes < 4]
         if not narrow:
