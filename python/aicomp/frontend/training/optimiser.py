@@ -99,7 +99,7 @@ class CompiledStep(CompiledFunction):
             for weight in weights:
                 state, gradient = optimiser.state[weight] if rule.state_names else {}, weight.grad
                 numbers, update = rule.advance(settings, state, weight), self._update(rule, weight.dtype)
-                if gradient.stride() != weight.stride():
+                if not _in_one_order(gradient, weight):
                     gradient = torch.empty_like(weight).copy_(gradient.detach())
                 update(numbers, gradient, written := [weight, *[state[name] for name in rule.state_names]])
                 used[update.report] = None
@@ -137,12 +137,15 @@ def _number(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
+def _in_one_order(first: Tensor, second: Tensor) -> bool:
+    return first.stride() == second.stride() or (first.is_contiguous() and second.is_contiguous())
+
+
 def _is_flat(weight: Any, state: dict[str, Any], rule: Rule) -> bool:
     """Whether the weight and its state fill their memory, in the same order."""
     kept = [state[name] for name in rule.state_names if state.get(name) is not None]
     if not all(private.is_plain(x) and x.is_cpu and not x.is_neg() for x in (weight, weight.grad, *kept)):
         return False
-    layout = weight.dtype, weight.shape, weight.stride()
-    is_alike = weight.grad.dtype == weight.dtype and all((x.dtype, x.shape, x.stride()) == layout for x in kept)
+    is_alike = all(x.dtype == weight.dtype and x.shape == weight.shape for x in (weight.grad, *kept))
     is_dense = weight.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(weight)
-    return bool(is_alike and is_dense and weight.dtype in _DTYPES and weight.grad.shape == weight.shape)
+    return bool(is_alike and is_dense and weight.dtype in _DTYPES and all(_in_one_order(x, weight) for x in kept))
