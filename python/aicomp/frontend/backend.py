@@ -174,8 +174,9 @@ class _Graph:
         if graphs.needs_gradients(self._module):
             return with_backward(self._module, examples, self._compile_for_training)
         traced = self._trace(self._module)
-        examples = examples if len(real) == len(examples) else ()
-        self._codes.append(make_plan(traced, self._weights, self._options, False, examples=examples).link())
+        is_guarded = len(real) == len(examples)  # No guard covers the strides of what one piece gives the next.
+        plan = make_plan(traced, self._weights, self._options, False, is_guarded, examples if is_guarded else ())
+        self._codes.append(plan.link())
         return self._infer
 
     def _compile_for_training(self, graph: fx.GraphModule) -> Runner:
