@@ -106,6 +106,13 @@ def test_nested_with_symbolic_sizes(native, disable):
     assert aicomp.explain(fast).compilations == 2
 
 
+def test_narrow_weights_in_a_branch():
+    layer = nn.Linear(64, 64).bfloat16()
+    function = lambda x: cond(x.sum() > 0, lambda x: layer(x), torch.neg, (x,)) + layer(x)
+    x = torch.rand(1, 64).bfloat16()
+    torch.testing.assert_close(aicomp.compile(function, fallback=False)(x), function(x), rtol=2e-2, atol=2e-2)
+
+
 @pytest.mark.filterwarnings("ignore:Pred is a Python constant")
 def test_condition_on_sizes(native):
     native(lambda x: cond(x.shape[0] > 3, torch.sin, torch.cos, (x,)), *[(torch.randn(size),) for size in (2, 5, 3)])
@@ -145,3 +152,14 @@ def test_gradients_through_a_branch(same):
     with torch.enable_grad():
         for x in (torch.rand(5, requires_grad=True), (-torch.rand(5)).requires_grad_()):
             same(torch.autograd.grad(fast(x), x), torch.autograd.grad(function(x), x))
+
+
+def test_loop_in_eval_mode_with_autograd_on(same):
+    class Repeated(nn.Linear):
+        def forward(self, x):
+            step = lambda count, x: (count + 1, nn.functional.linear(x, self.weight).tanh())
+            return while_loop(lambda count, x: count < 3, step, (torch.tensor(0), x))[1] + 1
+
+    model, x = Repeated(4, 4).eval(), torch.randn(2, 4)
+    with torch.enable_grad():
+        same(aicomp.compile(model, fallback=False)(x), model(x))
