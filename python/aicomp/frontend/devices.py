@@ -89,4 +89,6 @@ def target_for(device: torch.device, name: str | None) -> Target:
         return CudaTarget(
             target.chip, torch.cuda.get_device_properties(device).multi_processor_count, precision_settings()
         )
+    if not target.runs_here:
+        raise CompileError(f"this processor cannot run code for {target.name}; aicomp.lower can still show it")
     return target
