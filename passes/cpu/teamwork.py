@@ -54,7 +54,9 @@ class Team:
     def share(self, stage: Generic, ranges: Sequence[Range]) -> list[Range]:
         """This member's part of a stage, in whole tiles. Every member computes a stage that has no axis to cut."""
         shape, tile = stage.nest.type.shape, stage.attributes["tile"]
-        columns = [a for a in stage.attributes["loops"] if ranges[a].length.is_constant and int(ranges[a].length) > tile[a]]
+        columns = [
+            a for a in stage.attributes["loops"] if ranges[a].length.is_constant and int(ranges[a].length) > tile[a]
+        ]
         rows = [axis for axis, extent in enumerate(shape) if not extent.is_constant]
         if not (axes := columns + rows if stage.nest.factors else rows + columns):
             return list(ranges)
@@ -69,5 +71,7 @@ class Team:
         ]
         limit = emitter.integer("minsi", emitter.position(end * tile), emitter.position(span.length))
         length = emitter.integer("maxsi", emitter.position(emitter.define(limit) - first * tile), emitter.position(0))
-        lengths = span.lengths and frozenset(n for whole in span.lengths for cut in range(0, whole + 1, tile) for n in (cut, whole - cut))
+        lengths = span.lengths and frozenset(
+            n for whole in span.lengths for cut in range(0, whole + 1, tile) for n in (cut, whole - cut)
+        )
         return Range(span.start + first * tile, emitter.define(length, span.length + 1), lengths)

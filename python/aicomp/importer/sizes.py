@@ -46,11 +46,11 @@ class Sizes:
         for long ones does well on them, but not the other way round. A size that only leads a shape is a batch."""
         examples = self.examples
         lengths = {variable.number for shape in inputs for size in shape[1:] for variable in size.variables}
-        lengths &= {number for number, source in enumerate(self.sources) if source.is_Symbol}
+        lengths &= {place for place, source in enumerate(self.sources) if source.is_Symbol}
         if not lengths:
             return examples
-        values, symbols = self._example_values(), [self.sources[number] for number in lengths]
-        for factor in range(ceil_divide(TYPICAL_LENGTH, max(examples[number] for number in lengths)), 1, -1):
+        values, symbols = self._example_values(), [self.sources[place] for place in lengths]
+        for factor in range(ceil_divide(TYPICAL_LENGTH, max(examples[place] for place in lengths)), 1, -1):
             stretched = {**values, **{length: values[length] * factor for length in symbols}}
             hints = [int(sympy.sympify(source).xreplace(stretched)) for source in self.sources]
             is_in_range = all(stretched[length] <= self._environment.var_to_range[length].upper for length in symbols)
