@@ -19,6 +19,7 @@ class UsersPass:
 PASSES: list[UsersPass] = []
 KERNELS: dict[str, str] = {}  # For each operator that has one, all that the code which calls it depends on.
 FUNCTIONS: dict[str, Any] = {}  # The ctypes function behind each symbol. Code may be linked at any time, so all stay.
+OPAQUE: list[Callable[..., Any]] = []  # Functions of our own that Dynamo puts in its graph without reading them.
 
 
 def fingerprint() -> list[tuple[str, str]]:

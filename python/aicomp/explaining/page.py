@@ -44,6 +44,8 @@ def _data(report: Report) -> dict[str, Any]:
     roof = None
     if isinstance(target, CpuTarget) and any(report.seconds):
         roof = {"flops": peak_flops(target), "bandwidth": memory_bandwidth()}
+    errors = report.quantisation
+    layers = sorted(errors.layers, key=lambda layer: -layer.error) if errors else []
     return data | {
         "title": report.title,
         "target": f"{target.processor}, {target.threads} threads" if isinstance(target, CpuTarget) else target.name,
@@ -52,6 +54,7 @@ def _data(report: Report) -> dict[str, Any]:
         "workspaceBytes": report.workspace_bytes,
         "sources": {source: _excerpt(source) for kernel in report.kernels for source in kernel.sources},
         "fallbacks": [dataclasses.asdict(fallback) for fallback in report.fallbacks],
+        "quantisation": errors and [dataclasses.asdict(layer) | {"error": f"{layer.error:.2%}"} for layer in layers],
         "history": [dataclasses.asdict(compilation) for compilation in report.history],
     }
 

@@ -4,7 +4,7 @@ import html
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -145,7 +145,7 @@ class Report:
             method = f"as medians of {self.calls_timed} calls" if self.calls_timed > 1 else "in the latest call"
             lines.append(f"{_duration(total)} in kernels, {method}")
         sections = {
-            "Kernels": [_describe(kernel) for kernel in self.kernels],
+            "Kernels": [*_describe_once(self.kernels)],
             "Costliest": self._costliest(total) if total and len(self.kernels) > 1 else [],
             "In PyTorch": [str(fallback) for fallback in self.fallbacks],
             "Error from quantisation": self.quantisation.lines() if self.quantisation else [],
@@ -184,6 +184,14 @@ def _short(sources: Sequence[str]) -> str:
         file, _, line = source.rpartition(":")
         lines.setdefault(file, []).append(line)
     return " ".join(f"{Path(file).name}:{','.join(numbers)}" for file, numbers in lines.items())
+
+
+def _describe_once(kernels: Sequence[Kernel]) -> Iterator[str]:
+    """A model repeats its layers."""
+    firsts: dict[Kernel, int] = {}
+    for number, kernel in enumerate(kernels, 1):
+        first = firsts.setdefault(kernel, number)
+        yield _describe(kernel) if first == number else f"{kernel.name}, as in {first}"
 
 
 def _describe(kernel: Kernel) -> str:

@@ -70,6 +70,10 @@ function showViews() {
     fallbacks.length
       ? plainTable(["Operation", "Source", "Reason"], fallbacks.map((item) => [item.operation, item.source, item.reason]))
       : note(kernels.length ? "The whole call is compiled." : "Nothing is compiled yet: call the model first.");
+  if (report.quantisation) {
+    const rows = report.quantisation.map((layer) => [layer.weight, layer.operation, layer.form, layer.error]);
+    views.Quantisation = () => plainTable(["Weight", "Operation", "Stored as", "Error in its result"], rows);
+  }
   views[`Compilations (${history.length})`] = () =>
     plainTable(["Reason", "Inputs", "Took"],
       history.map((item) => [item.reason, item.inputs, `${duration(item.seconds)}${item.from_cache ? ", from the cache" : ""}`]));
