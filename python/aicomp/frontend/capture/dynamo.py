@@ -22,6 +22,7 @@ from torch._guards import CompileContext, compile_context
 from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
+from aicomp import extensions
 from aicomp.frontend.capture import layers, repairs, size_arithmetic
 from aicomp.frontend.capture.retrace import fake_value, placeholders
 
@@ -93,6 +94,7 @@ def _known(settings: dict[str, Any]) -> dict[str, Any]:
 def tracing_settings() -> Iterator[None]:
     # Where a user has turned Inductor's freezing on, Dynamo would put the weights into the graph.
     with convert_frame.compile_lock, config.patch(_known(_SETTINGS)), cast(Any, inductor_config).patch(freezing=False):
+        torch.compiler.allow_in_graph(extensions.OPAQUE)
         thresholds = gc.get_threshold()
         gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
         try:

@@ -14,7 +14,7 @@ from aicomp.frontend.options import Options
 from aicomp.frontend.report import PYTHON, Fallback, user_line
 from aicomp.frontend.variant import NotWholeError, Recipe
 
-_TRUSTED_PACKAGES = ("torch", "_operator", "operator", "math", "builtins")
+_TRUSTED_PACKAGES = ("aicomp", "torch", "_operator", "operator", "math", "builtins")
 
 
 def capture(frame: Sequence[Any], histories: Sequence[bytes] = ()) -> dynamo.Captured:
