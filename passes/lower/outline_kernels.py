@@ -20,7 +20,7 @@ from aicomp.dialects.types import Buffer, get_attribute, set_attributes, symbol_
 from aicomp.passes.lower.calls import in_order
 from aicomp.passes.lower.dataflow import captured_values
 from aicomp.passes.lower.regions import REGION, body_of, rename_operands, yielded
-from aicomp.passes.lower.work import operation_count
+from aicomp.passes.lower.work import bytes_touched, operation_count
 from aicomp.passes.registry import define_pass
 
 
@@ -120,8 +120,9 @@ class _Outliner:
 
     def _call(self, region: ir.Operation) -> None:
         reads = [value for value in captured_values(region) if value not in self.old_sizes]
-        flops = sum(operation_count(generic.nest).evaluate(self.examples) for generic in read_nests(body_of(region)))
-        moved = sum(type_of(v).size.evaluate(self.examples) * type_of(v).dtype.bytes for v in (*reads, *region.results))
+        generics = read_nests(body_of(region))
+        flops = sum(operation_count(generic.nest).evaluate(self.examples) for generic in generics)
+        moved = sum(bytes_touched(value, generics, self.examples) for value in (*reads, *region.results))
         operands = [*map(self.buffer, reads), *map(self.buffer, region.results, map(layout_of, yielded(region)))]
         with ir.InsertionPoint(self.caller):
             kernel = _kernel(region, self.old_sizes, reads, operands)
