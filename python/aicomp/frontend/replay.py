@@ -28,7 +28,7 @@ class Replay:
         generators = [_generator(device) for device in self.generators]
 
         def attempt(*args: Any) -> Any:
-            states = generators and [generator.get_state() for generator in generators]
+            states = [generator.get_state() for generator in generators] if generators else []
             try:
                 return run(*args)
             except (OverlapError, MemoryError, CompileError):

@@ -14,6 +14,7 @@ from aicomp.importer.registry import CONVERTERS
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table to trace with. An entry gives `NotImplemented` for arguments that it cannot handle."""
+    table: dict[Any, Callable[..., Any]]
     table = {op: partial(_attempt, function) for op, function in decomposition_table.items() if _is_wanted(op)}
     spaced = (torch.ops.aten.linspace, torch.ops.aten.logspace)
     return {op: partial(_for_floats, rule) if op.overloadpacket in spaced else rule for op, rule in table.items()}
