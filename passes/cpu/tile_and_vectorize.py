@@ -24,7 +24,7 @@ from aicomp.dialects.context import IRError
 from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import size_arguments, size_hints
 from aicomp.dialects.linalg import Generic
-from aicomp.dialects.types import element_type, set_attributes
+from aicomp.dialects.types import Buffer, element_type, set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.external_kernels import drop_tensor_declarations, write_external_call
@@ -47,9 +47,32 @@ def _bytes() -> ir.Type:
     return flat_memref(DType.int8)
 
 
-def _thread_types() -> list[ir.Type]:
-    """Scratch memory, the status, this thread's number and the number of threads."""
-    return [_bytes(), flat_memref(DType.int32), ir.IndexType.get(), ir.IndexType.get()]
+class Thread(NamedTuple):
+    """The last arguments of a kernel. An entry point has all but the first."""
+
+    ahead: ir.Value
+    scratch: ir.Value
+    status: ir.Value
+    number: ir.Value
+    threads: ir.Value
+
+    @staticmethod
+    def types() -> list[ir.Type]:
+        return [_bytes(), _bytes(), flat_memref(DType.int32), ir.IndexType.get(), ir.IndexType.get()]
+
+
+class Weight(NamedTuple):
+    """What a kernel streams first."""
+
+    argument: int
+    step: int  # The bytes from where one thread starts to where the next does.
+
+
+class TaskFunction(NamedTuple):
+    function: func.FuncOp
+    tasks: Expr
+    scratch_bytes: Expr
+    shared: Generic | None = None  # Its last stage, if threads may work on one task together.
 
 
 def _function(name: str, types: Sequence[ir.Type], before: func.FuncOp) -> func.FuncOp:
@@ -58,35 +81,28 @@ def _function(name: str, types: Sequence[ir.Type], before: func.FuncOp) -> func.
     return function
 
 
-def _share_out(
-    emitter: Emitter, task: func.FuncOp, count: Expr, arguments: list[ir.Value], shared: Generic | None
-) -> None:
-    *passed, thread, threads = arguments
-    number, team = emitter.define(thread), emitter.define(threads)
+def _as_bytes(memory: ir.Value) -> ir.Value:
+    return memory if memory.type == _bytes() else create("builtin.unrealized_conversion_cast", _bytes(), memory)
+
+
+def _share_out(emitter: Emitter, task: TaskFunction, passed: list[ir.Value], thread: Thread) -> None:
+    """The loop over this thread's tasks."""
+    number, threads = emitter.define(thread.number), emitter.define(thread.threads)
     first, end = [
-        emitter.integer("divui", emitter.position(count * (number + side) + team - 1), threads) for side in (0, 1)
+        emitter.integer("divui", emitter.position(task.tasks * (number + side) + threads - 1), thread.threads)
+        for side in (0, 1)
     ]
     place = []
-    if shared:
-        together, (zero, one) = is_shared(emitter, shared), map(emitter.position, (0, 1))
-        choices = zip((zero, one, thread, threads), (first, end, zero, one), strict=True)
+    if task.shared:
+        together, (zero, one) = is_shared(emitter, task.shared), map(emitter.position, (0, 1))
+        choices = zip((zero, one, thread.number, thread.threads), (first, end, zero, one), strict=True)
         first, end, *place = [arith.select(together, *choice) for choice in choices]
     loop = scf.ForOp(first, end, emitter.position(1))
     with emitter.inside(loop.body):
-        is_last = arith.cmpi(arith.CmpIPredicate.eq, arith.addi(loop.induction_variable, loop.step), end)
-        func.CallOp(task, [*passed, loop.induction_variable, is_last, *place])
+        current = loop.induction_variable
+        is_last = arith.cmpi(arith.CmpIPredicate.eq, arith.addi(current, loop.step), end)
+        func.CallOp(task.function, [*passed, thread.ahead, thread.scratch, thread.status, current, is_last, *place])
         scf.YieldOp([])
-
-
-def _advanced(emitter: Emitter, memory: ir.Value, bytes: Expr) -> ir.Value:
-    start = create("builtin.unrealized_conversion_cast", _bytes(), memory) if memory.type != _bytes() else memory
-    return create("memref.view", _bytes(), start, emitter.position(bytes), emitter.position(0))
-
-
-class TaskFunction(NamedTuple):
-    function: func.FuncOp
-    tasks: Expr
-    scratch_bytes: Expr
 
 
 class Lowering:
@@ -94,80 +110,91 @@ class Lowering:
         self.target, self.hints = cpu_target_of(module), size_hints(module)
         self.library: dict[str, ir.Type] = {}
         self.tasks: dict[Hashable, TaskFunction] = {}  # Equal parts share their code, as Q, K and V often can.
-        self.streams: dict[str, tuple[int, int]] = {}  # For a kernel, the argument that it streams first, and its step.
+        self.weights: dict[str, Weight] = {}
 
     def lower(self, kernel: func.FuncOp) -> None:
-        body, sizes = KernelBody(kernel), len(size_arguments(kernel))
-        types = [*[_flatten(argument.type) for argument in kernel.arguments], _bytes(), *_thread_types()]
-        found = [first_stream(body.stages(result), body.buffer, self.target, self.hints) for result in body.results]
-        streams = [stream and (body.arguments[stream[0]].arg_number, stream[1]) for stream in found]
-        if first := next(filter(None, streams), None):
-            self.streams[kernel.name.value] = first
-        lowered = _function(kernel.name.value, types, kernel)
-        arguments, scratch = list(lowered.arguments), []
-        memory_of = {tensor: arguments[memory.arg_number] for tensor, memory in body.arguments.items()}.__getitem__
+        body, name = KernelBody(kernel), kernel.name.value
+        lowered = _function(name, [*[_flatten(value.type) for value in kernel.arguments], *Thread.types()], kernel)
+        arguments = list(lowered.arguments)
+        sizes, thread = arguments[: len(size_arguments(kernel))], Thread(*arguments[len(kernel.arguments) :])
+        memories = {tensor: arguments[memory.arg_number] for tensor, memory in body.arguments.items()}
+        weights, scratch = [self._weight(body, result) for result in body.results], []
+        if first := next(filter(None, weights), None):
+            self.weights[name] = first
         for number, result in enumerate(body.results):
-            if is_external_call(call := result.owner.operation):
-                if result.result_number == 0:
-                    with ir.InsertionPoint.at_block_terminator(lowered.entry_block):
-                        self.library |= write_external_call(call, memory_of, arguments[:sizes], arguments[-3:])
-                continue
-            stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, "sparse_matmul")
-            if not stages and not op:
-                raise IRError(result.owner.operation, "has no kernel for CPUs")
-            read = op.operands if op else [value for stage in stages for value in stage.inputs]
-            tensors = [value for value in dict.fromkeys([*read, result]) if value in body.arguments]
-            passed = [*arguments[:sizes], *map(memory_of, tensors), *arguments[-5:]]
-            values = [*tensors, *[stage.result for stage in stages]]
-            wiring = [(stage.nest, repr(stage.attributes), *map(values.index, stage.inputs)) for stage in stages]
-            shared = stages[-1] if stages and "shared_rows" in stages[-1].attributes else None
-            if (key := op or (*wiring, *map(body.buffer, tensors))) not in self.tasks:
-                types = [*[value.type for value in passed[:-1]], element_type(DType.bool)]
-                types += [ir.IndexType.get()] * 2 * bool(shared)
-                task = _function(f"{kernel.name.value}_task{number}", types, lowered)
-                memories = {v: Memory(task.arguments[n], body.buffer(v)) for n, v in enumerate(tensors, sizes)}
-                self.tasks[key] = self._write(task, sizes, op or stages, memories)
-            task, count, scratch_bytes = self.tasks[key]
-            scratch.append(scratch_bytes)
             with ir.InsertionPoint.at_block_terminator(lowered.entry_block):
-                emitter = Emitter(1, arguments[:sizes])
-                if following := next(filter(None, streams[number + 1 :]), None):
-                    passed[-5] = _advanced(emitter, arguments[following[0]], emitter.define(passed[-2]) * following[1])
-                _share_out(emitter, task, count, passed, shared)
+                if is_external_call(call := result.owner.operation):
+                    if result.result_number == 0:
+                        team = thread.status, thread.number, thread.threads
+                        self.library |= write_external_call(call, memories.__getitem__, sizes, team)
+                    continue
+                task, tensors = self._task(f"{name}_task{number}", body, result, lowered)
+                emitter, ahead = Emitter(1, sizes), thread.ahead
+                if weight := next(filter(None, weights[number + 1 :]), None):
+                    start = emitter.position(emitter.define(thread.number) * weight.step)
+                    ahead = create(
+                        "memref.view", _bytes(), _as_bytes(arguments[weight.argument]), start, emitter.position(0)
+                    )
+                _share_out(emitter, task, [*sizes, *map(memories.get, tensors)], thread._replace(ahead=ahead))
+            scratch.append(task.scratch_bytes)
         set_attributes(lowered.operation, scratch_bytes=upper_bound(scratch))
         kernel.erase()
 
+    def _weight(self, body: KernelBody, result: ir.Value) -> Weight | None:
+        stream = first_stream(body.stages(result), body.buffer, self.target, self.hints)
+        return stream and Weight(body.arguments[stream[0]].arg_number, stream[1])
+
+    def _task(
+        self, name: str, body: KernelBody, result: ir.Value, kernel: func.FuncOp
+    ) -> tuple[TaskFunction, list[ir.Value]]:
+        """The function for a task of one result, and the tensors that it takes."""
+        stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, "sparse_matmul")
+        if not stages and not op:
+            raise IRError(result.owner.operation, "has no kernel for CPUs")
+        read = op.operands if op else [value for stage in stages for value in stage.inputs]
+        tensors = [value for value in dict.fromkeys([*read, result]) if value in body.arguments]
+        values = [*tensors, *[stage.result for stage in stages]]
+        wiring = [(stage.nest, repr(stage.attributes), *map(values.index, stage.inputs)) for stage in stages]
+        if (key := op or (*wiring, *map(body.buffer, tensors))) not in self.tasks:
+            self.tasks[key] = self._write(name, op or stages, {value: body.buffer(value) for value in tensors}, kernel)
+        return self.tasks[key], tensors
+
     def _write(
-        self, task: func.FuncOp, sizes: int, part: graph.Op | list[Generic], memories: dict[ir.Value, Memory]
+        self, name: str, part: graph.Op | list[Generic], buffers: dict[ir.Value, Buffer], kernel: func.FuncOp
     ) -> TaskFunction:
-        arguments = list(task.arguments)
-        ahead, scratch, status, number, is_last, *place = arguments[sizes + len(memories) :]
-        with ir.InsertionPoint.at_block_terminator(task.entry_block):
-            emitter = Emitter(lane_count(self.target), arguments[:sizes], status)
+        shared = part[-1] if isinstance(part, list) and "shared_rows" in part[-1].attributes else None
+        index, count = ir.IndexType.get(), len(size_arguments(kernel))
+        types = [index] * count + [flat_memref(buffer.tensor.dtype) for buffer in buffers.values()]
+        own = [*Thread.types()[:3], index, element_type(DType.bool), *[index] * 2 * bool(shared)]
+        arguments = list((function := _function(name, types + own, kernel)).arguments)
+        sizes, (ahead, scratch, status, number, is_last, *place) = arguments[:count], arguments[len(types) :]
+        memories = {value: Memory(arguments[n], buffers[value]) for n, value in enumerate(buffers, count)}
+        with ir.InsertionPoint.at_block_terminator(function.entry_block):
+            emitter = Emitter(lane_count(self.target), sizes, status)
             emitter.ahead = ahead, is_last
-            if isinstance(part, graph.Op) and part.name == "sparse_matmul":
-                sparse = SparseTask(part, self.target)
-                sparse.write(memories, arguments[:sizes], scratch, number)
-                count, scratch_bytes = sparse.count, sparse.scratch_bytes
-            elif isinstance(part, graph.Op):
-                write_line_task(emitter, part, memories, number)
-                count, scratch_bytes = line_task_count(part, emitter.lanes), ZERO
-            else:
+            if isinstance(part, list):
                 team = Team(emitter, *place) if place else None
                 scratch_bytes = write_task(emitter, part, memories, scratch, number, self.target, self.hints, team)
-                count = Tasks(part, self.target).count
+                tasks = Tasks(part, self.target).count
+            elif part.name == "sparse_matmul":
+                sparse = SparseTask(part, self.target)
+                sparse.write(memories, sizes, scratch, number)
+                tasks, scratch_bytes = sparse.count, sparse.scratch_bytes
+            else:
+                write_line_task(emitter, part, memories, number)
+                tasks, scratch_bytes = line_task_count(part, emitter.lanes), ZERO
         self.library |= emitter.library
-        return TaskFunction(task, count, scratch_bytes)
+        return TaskFunction(function, tasks, scratch_bytes, shared)
 
 
-def _lower_calls(function: func.FuncOp, streams: dict[str, tuple[int, int]]) -> None:
-    types = _thread_types()
+def _lower_calls(function: func.FuncOp, streamed: dict[str, Weight]) -> None:
+    types = Thread.types()[1:]
     extra = add_arguments(function, types, [ir.DictAttr.get({})] * len(types))
     calls, fixed = calls_in(function), set(function.arguments)
     weights = [
-        (number, weight, streams[call.callee][1])
+        (number, weight, streamed[call.callee].step)
         for number, call in enumerate(calls)
-        if call.callee in streams and (weight := call.operation.operands[streams[call.callee][0]]) in fixed
+        if call.callee in streamed and (weight := call.operation.operands[streamed[call.callee].argument]) in fixed
     ]
     for number, call in enumerate(calls):
         old = call.operation
@@ -182,7 +209,7 @@ def _lower_calls(function: func.FuncOp, streams: dict[str, tuple[int, int]]) -> 
                 else value
                 for value in old.operands
             ]
-            operands.append(create("builtin.unrealized_conversion_cast", _bytes(), ahead))
+            operands.append(_as_bytes(ahead))
             ir.Operation.create(
                 "func.call", [], [*operands, *extra], {name: old.attributes[name] for name in old.attributes}
             )
@@ -196,7 +223,7 @@ def tile_and_vectorize(module: ir.Operation) -> None:
     for kernel in kernel_functions(module).values():
         lowering.lower(kernel)
     for function in entry_points(module):
-        _lower_calls(function, lowering.streams)
+        _lower_calls(function, lowering.weights)
     drop_tensor_declarations(module)
     for name, signature in lowering.library.items():
         func.FuncOp(name, signature, visibility="private", ip=ir.InsertionPoint(module.regions[0].blocks[0]))
