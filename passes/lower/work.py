@@ -1,10 +1,15 @@
 """How much arithmetic a nest does: the unit of every cost model."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
+from mlir import ir
+
 from aicomp.dialects import scalar
+from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
+from aicomp.dialects.types import type_of
 from aicomp.symbolic import CACHE_SIZE, Expr, product
 
 # Cycles for one vector, on a core that starts two simple operations in each.
@@ -38,3 +43,16 @@ def operation_count(nest: Nest) -> Expr:
     term = nest.reduction.term
     step = 8 // term.data[0].bytes if term.op == "dot" else 2 if nest.factors else count(term) + 1
     return nest.type.size * count(nest.body) + product(nest.extents) * int(step)
+
+
+def bytes_touched(value: ir.Value, generics: Sequence[Generic], sizes: Sequence[int]) -> int:
+    """Those of the whole tensor, unless the nests gather fewer elements than it has, as from an embedding's table."""
+    type = type_of(value)
+    loads = [
+        product(generic.nest.extents) if load in generic.nest.term_loads else generic.nest.type.size
+        for generic in generics
+        for load in generic.nest.loads
+        if generic.inputs[load.data.operand] == value and load.args
+    ]
+    whole = type.size.evaluate(sizes)
+    return int(min(whole, sum(count.evaluate(sizes) for count in loads) or whole)) * type.dtype.bytes
