@@ -68,7 +68,7 @@ def test_saving_and_pickling(write, tmp_path):
         np.testing.assert_allclose(other(x=x)[0], x.reshape(14, 6) / 2)
 
 
-def test_an_input_that_decides_a_shape_or_a_branch(write):
+def test_an_input_that_decides_a_shape_or_a_branch(write, tmp_path):
     path = write("""
         g (float[2, 6] x, int64[2] sizes, bool flag) => (float[?, ?] y) {
             shaped = Reshape(x, sizes)
@@ -76,9 +76,10 @@ def test_an_input_that_decides_a_shape_or_a_branch(write):
                 then_branch = a () => (float[?, ?] z) { z = Softmax(shaped) },
                 else_branch = b () => (float[?, ?] z) { z = Transpose(shaped) }>
         }""")
-    agrees(
-        path, *[(normal(2, 6), np.array(s), np.array(f)) for s, f in [((3, 4), True), ((-1, 2), True), ((3, 4), False)]]
-    )
+    cases = [((3, 4), True), ((-1, 2), True), ((3, 4), False)]
+    fast = agrees(path, *[(normal(2, 6), np.array(sizes), np.array(flag)) for sizes, flag in cases])
+    with pytest.raises(aicomp.UnsupportedError, match="its input 'sizes' decide shapes"):
+        aicomp.save(fast, tmp_path / "saved")
 
 
 def test_a_loop_is_unrolled(write):
@@ -154,6 +155,16 @@ def test_a_loop_whose_shapes_grow_is_compiled_for_each_count(write):
             }>
         }""")
     agrees(path, *[(normal(2), np.array(most)) for most in (1, 12)])
+
+
+def test_the_disk_cache_tells_models_apart(write):
+    graph = "g (float[2, 3] x) => (float[?, ?] y) <float[3] w = {%s}, float k = {%s}, int64[2] s = {%s}> {%s}"
+    body = "a = Mul(x, w)  b = Add(a, k)  y = Reshape(b, s)"
+    cases = [("1, 2, 3", 1, "3, 2", body), ("1, 2, 3", 2, "3, 2", body), ("1, 2, 3", 2, "1, 6", body)]
+    cases += [("1, 2, 4", 2, "1, 6", body), ("1, 2, 4", 2, "1, 6", body.replace("Add", "Sub"))]
+    for case in cases:
+        first, second = (agrees(write(graph % case), (normal(2, 3),)) for _ in range(2))
+        assert [aicomp.explain(fast).history[0].from_cache for fast in (first, second)] == [False, True]
 
 
 def test_kernels_name_their_nodes(write):

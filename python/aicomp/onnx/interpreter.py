@@ -46,16 +46,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 def deciding_inputs(graph: Graph, *kinds: Any) -> list[int]:
     """The positions of the inputs whose values, and not only their shapes, may reach an operand of these kinds."""
-    nodes = [node for part in graph.walk() for node in part.nodes]
-    producers = {name: node for node in nodes for name in node.outputs if name}
-    pending = [name for node in nodes for i, name in enumerate(node.inputs) if node.operator.kind_of(i) in kinds]
-    seen = set()
-    while pending:
-        if (name := pending.pop()) not in seen:
-            seen.add(name)
-            if name in producers and producers[name].kind not in _MEASURES:
-                inner = [value for value in producers[name].attributes.values() if isinstance(value, Graph)]
-                pending += [*producers[name].inputs, *[output for part in inner for output in part.outputs]]
+    seen = graph.deciding_names(*kinds)
     return [position for position, value in enumerate(graph.inputs) if value.name in seen]
 
 

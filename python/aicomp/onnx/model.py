@@ -2,16 +2,16 @@
 
 import json
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import onnx
+from aicomp import extensions
 from aicomp.errors import UnsupportedError
 from aicomp.frontend.module import CompiledFunction
 from aicomp.frontend.options import Options
@@ -22,8 +22,30 @@ from aicomp.onnx.registry import Condition, Known
 from aicomp.onnx.tracing import outside_trace
 
 _ARRAYS = (np.ndarray, np.generic)
+_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 _set_recording = torch._C._set_grad_enabled
 _MOST_DECIDING = 32  # A tensor with more elements is data: code is not compiled for each of its values.
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
+def interpret(digest: str, inputs: list[Any], weights: list[Tensor], deciding: str) -> tuple[Any, ...]:
+    """Dynamo need not read this: its operators are found by running it. The digest guards all that it depends on."""
+    graph = next(graph for graph in list(_graphs) if graph.digest == digest)
+    with outside_trace():
+        given = {
+            graph.inputs[i].name: torch.tensor(numbers, dtype=inputs[i].dtype) for i, numbers in json.loads(deciding)
+        }
+    results = Scope(graph, dict(zip(map(id, _weights_of(graph)), weights, strict=True)), given).run(inputs)
+    # ONNX has values, not memory: no result is a view of an input or a weight.
+    return tuple(_converted(results, Tensor, lambda x: x.clone(memory_format=torch.contiguous_format)))
+
+
+extensions.OPAQUE.append(interpret)
+
+
+def _weights_of(graph: Graph) -> list[Tensor]:
+    """A lone number goes into the code, where it can be folded."""
+    return [tensor for part in graph.walk() for tensor in part.constants.values() if tensor.numel() > 1]
 
 
 class GraphModule(nn.Module):
@@ -31,27 +53,13 @@ class GraphModule(nn.Module):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.input_names = [value.name for value in graph.inputs]
-        # A lone number goes into the code, where it can be folded.
-        large = [tensor for part in graph.walk() for tensor in part.constants.values() if tensor.numel() > 1]
-        self.weights = nn.ParameterList([nn.Parameter(tensor, requires_grad=False) for tensor in large])
-
-        def run(inputs: list[Any], weights: list[Tensor], deciding: str) -> tuple[Any, ...]:
-            with outside_trace():
-                given = {
-                    graph.inputs[i].name: torch.tensor(numbers, dtype=inputs[i].dtype)
-                    for i, numbers in json.loads(deciding)
-                }
-            results = Scope(graph, dict(zip(map(id, large), weights, strict=True)), given).run(inputs)
-            # ONNX has values, not memory: no result is a view of an input or a weight.
-            return tuple(_converted(results, Tensor, lambda x: x.clone(memory_format=torch.contiguous_format)))
-
-        # Dynamo need not read the interpreter's bytecode: its operators are found by running it.
-        self.run = torch.compiler.allow_in_graph(torch.compiler.disable(run))
+        _graphs.add(graph)
+        self.graph, self.digest, self.input_names = graph, graph.digest, [value.name for value in graph.inputs]
+        self.weights = nn.ParameterList([nn.Parameter(tensor, requires_grad=False) for tensor in _weights_of(graph)])
         self.eval()
 
     def forward(self, *inputs: Any, deciding: str = "[]") -> Any:
-        results = self.run(list(inputs), list(self.weights), deciding)
+        results = interpret(self.digest, list(inputs), list(self.weights), deciding)
         return results[0] if len(results) == 1 else results
 
 
@@ -108,11 +116,16 @@ class CompiledGraph(CompiledFunction):
         return {"deciding": json.dumps([(i, inputs[i].tolist()) for i in small])} if small else {}
 
     def _can_trace(self, inputs: tuple[Any, ...]) -> bool:
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
         model: Any = self._aicomp.model
         deciding = self._values_deciding(inputs).get("deciding", "[]")
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True) as mode:
             try:
-                model.run(*_converted([list(inputs), list(model.weights)], Tensor, mode.from_tensor), deciding)
+                interpret(
+                    model.digest, *_converted([list(inputs), list(model.weights)], Tensor, mode.from_tensor), deciding
+                )
             except UnsupportedError:
                 return False
         return True

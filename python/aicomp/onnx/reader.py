@@ -1,5 +1,6 @@
 """Reads and checks an ONNX file, and expands the functions in it, down to the operators that are defined here."""
 
+import hashlib
 import math
 import os
 from collections.abc import Iterator
@@ -18,11 +19,11 @@ import onnx
 from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend.devices import device_for
 from aicomp.onnx import control, elementwise, layers, reductions, shapes, windows  # noqa: F401 (they fill the table)
-from aicomp.onnx.registry import DTYPES, OPERATORS, Operator, dtype_of, require
-from aicomp.passes.cpu.choose_lanes import PACKING_LIMIT
+from aicomp.onnx.registry import DTYPES, OPERATORS, Condition, Known, Operator, dtype_of, require
 from onnx import AttributeProto, numpy_helper
 
 OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
+PACKING_LIMIT = 1 << 30  # As in passes/cpu/choose_lanes.py, which a model that is in the disk cache need not import.
 _MOST_EXPANSIONS = 8  # ONNX's functions call each other a few levels deep.
 
 
@@ -50,6 +51,21 @@ class Graph:
     outputs: list[str]
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Tensor] = field(default_factory=dict)
+    digest: str = ""  # Of a whole model: graphs with the same one differ at most in weights that decide no shape.
+
+    def deciding_names(self, *kinds: Any) -> set[str]:
+        """The values whose contents, and not only their shapes, may reach an operand of these kinds."""
+        nodes = [node for part in self.walk() for node in part.nodes]
+        producers = {name: node for node in nodes for name in node.outputs if name}
+        pending = [name for node in nodes for i, name in enumerate(node.inputs) if node.operator.kind_of(i) in kinds]
+        seen = set()
+        while pending:
+            if (name := pending.pop()) not in seen:
+                seen.add(name)
+                if name in producers and producers[name].kind not in ("Shape", "Size", "SequenceLength"):
+                    inner = [value for value in producers[name].attributes.values() if isinstance(value, Graph)]
+                    pending += [*producers[name].inputs, *[output for part in inner for output in part.outputs]]
+        return seen
 
     def outer_names(self) -> list[str]:
         """What it reads from the graphs around it."""
@@ -71,7 +87,18 @@ def read(path: str | os.PathLike[str]) -> Graph:
     with _opened(path) as model:
         opset = next((item.version for item in model.opset_import if item.domain in ("", "ai.onnx")), OLDEST_OPSET)
         require(opset >= OLDEST_OPSET, f"{path} has opset {opset}: convert it to {OLDEST_OPSET} or later")
-        return _Reader(opset, *os.path.split(os.path.abspath(path))).graph(_expanded(model).graph)
+        expanded = _expanded(model).graph
+        graph = _Reader(opset, *os.path.split(os.path.abspath(path))).graph(expanded)
+    # The weights need no hashing, which would take longer than reading them.
+    for tensor in expanded.initializer:
+        tensor.ClearField("raw_data")
+    digest = hashlib.sha256(f"{opset} {os.path.basename(path)!r}".encode() + expanded.SerializeToString())
+    deciding = graph.deciding_names(Known, Condition)
+    for name, tensor in [item for part in graph.walk() for item in part.constants.items()]:
+        if name in deciding or tensor.numel() == 1:
+            digest.update(tensor.flatten().clone().view(torch.uint8).numpy().data)
+    graph.digest = digest.hexdigest()
+    return graph
 
 
 def read_inputs(path: str | os.PathLike[str]) -> list[Input]:
@@ -188,7 +215,7 @@ class _Reader:
                 raise ValueError(f"{proto.name!r} needs {size} bytes of {place.location}, and has {place.length}")
             mapped = np.memmap(os.path.join(self.folder, place.location), np.uint8, "c", place.offset or 0, size)
             source = torch.frombuffer(mapped, dtype=dtype).view(shape)
-        strides = (1, shape[0]) if by_columns and len(shape) == 2 else source.stride()
+        strides = (1, shape[0]) if by_columns and len(shape) == 2 else torch.empty(shape, device="meta").stride()
         return device_for(source.device).allocate_large(shape, strides, dtype).copy_(source)
 
 

@@ -1,4 +1,7 @@
-"""What the interpreter needs of the trace that it may be running in: to step outside it, and to branch within it."""
+"""What the interpreter needs of the trace that it may be running in: to step outside it, and to branch within it.
+
+The modules that trace are imported late, so that a model which is in the disk cache starts without them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,13 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from aicomp.errors import UnsupportedError
-from aicomp.frontend.capture import control
-from aicomp.frontend.capture.recorder import Recorder
-from aicomp.frontend.capture.retrace import Traced
 from aicomp.onnx.registry import require
 
 Function = Callable[..., Sequence[Tensor]]
@@ -32,13 +31,17 @@ def is_active() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-def _recorder() -> Recorder | None:
+def _recorder() -> Any:
     """There is none while Dynamo finds the shapes of the results, or under `torch.export`."""
+    from aicomp.frontend.capture.recorder import Recorder
+
     return mode if isinstance(mode := _get_current_dispatch_mode(), Recorder) else None
 
 
 @contextmanager
 def _unrecorded() -> Iterator[None]:
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
     with _pop_mode_temporarily() if _recorder() else disable_proxy_modes_tracing():
         yield
 
@@ -84,6 +87,10 @@ def _with_own_results(function: Function) -> Function:
 
 
 def _record(operator: Any, args: tuple[Any, ...], example: Sequence[Tensor]) -> list[Tensor]:
+    from aicomp.frontend.capture import control
+    from aicomp.frontend.capture.recorder import Recorder
+    from aicomp.frontend.capture.retrace import Traced
+
     if (recorder := _recorder()) is None:
         return list(operator(*args))
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import inspect
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -133,6 +134,9 @@ class _Tracer:
 
     def _export(self, example: Example, varying: Mapping[int | str, set[int]]) -> Any:
         for key, value in example.items():
+            if key == "deciding" and hasattr(self.model, "input_names"):  # An ONNX graph.
+                decider = self.names[json.loads(value)[0][0]]
+                raise refusal(f"the values in its input {decider!r} decide shapes; make that input a constant")
             if isinstance(value, Other):
                 raise refusal(f"its argument {key} is a {value.kind}, and not a tensor, a number, a string or None")
             if isinstance(value, TensorExample) and value.device != "cpu":
