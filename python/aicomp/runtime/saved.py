@@ -19,6 +19,7 @@ from aicomp.runtime.threads import parallel_for_this_process
 __all__ = ["LoadError", "SavedModel", "load"]
 
 _REMEMBERED_SHAPES = 256
+_NOT_FINITE = int(Status.NOT_FINITE)  # Looking it up takes a noticeable part of a small call.
 _ERRORS: dict[int, tuple[type[Exception], str]] = {
     Status.INDEX_OUT_OF_RANGE: (IndexError, "an index is out of range"),
     Status.DIVISION_BY_ZERO: (ZeroDivisionError, "integer division by zero"),
@@ -59,7 +60,9 @@ class _Choice(NamedTuple):
 
     entry: dict[str, Any]
     sizes: list[int]
-    outputs: list[tuple[list[int], str]]
+    outputs: list[tuple[list[int], np.dtype]]
+    positions: list[int]  # Of the code's inputs among the arguments, with the keywords last.
+    weights: list[int]  # Their addresses.
 
 
 class SavedModel:
@@ -67,14 +70,13 @@ class SavedModel:
 
     def __init__(self, file: SavedFile, threads: int, functions: Mapping[str, Any]) -> None:
         self.threads, self._functions = threads, functions
-        self._file, self._entries, self._names = file, file.manifest["entries"], file.manifest["names"]
-        self._weights = {None: 0} | {name: blob.ctypes.data for name, blob in file.blobs.items()}
+        self._file, self._entries = file, file.manifest["entries"]
         has_state = any(input >= len(entry["inputs"]) for entry in self._entries for _, input in entry["updates"])
         self._turn = threading.Lock() if has_state else nullcontext()
         self._loaded: dict[str, Executable] = {}
         self.latest: tuple[Executable, list[int]] | None = None  # The code that ran last, and its sizes.
         self._lock = threading.Lock()
-        self._choose: Callable[[Any], _Choice] = lru_cache(_REMEMBERED_SHAPES)(partial(_choose, self._entries))
+        self._choose: Callable[..., _Choice] = lru_cache(_REMEMBERED_SHAPES)(partial(_choose, file))
 
     @property
     def signatures(self) -> list[dict[str, Any]]:
@@ -85,18 +87,23 @@ class SavedModel:
         return f"<saved model of {' or '.join(entry['signature'] for entry in self._entries)}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        names = [*self._names[: len(args)], *map(str, range(len(self._names), len(args)))]
-        if twice := kwargs.keys() & names:
-            raise TypeError(f"the argument {twice.pop()} is given twice")
-        given = {name: _as_array(name, value) for name, value in (*zip(names, args, strict=True), *kwargs.items())}
-        kinds = [(k, (v.dtype, v.shape) if isinstance(v, np.ndarray) else (type(v), v)) for k, v in given.items()]
-        entry, sizes, described = self._choose(tuple(kinds))
+        passed, kinds = (*args, *kwargs.values()), []
+        given: list[Any] = []
+        for value in passed:
+            if type(value) is not np.ndarray or not value.flags.carray:
+                value = _as_array(value, lambda: _names(self._file, len(args), kwargs)[len(given)])
+            given.append(value)
+            kinds.append((value.dtype, value.shape) if type(value) is np.ndarray else repr(value))
+        entry, sizes, described, positions, weights = self._choose(tuple(kwargs), *kinds)
         outputs = [np.empty(shape, dtype) for shape, dtype in described]
-        inputs = [given[name].ctypes.data for name in entry["inputs"]] + [self._weights[n] for n in entry["weights"]]
-        written = _written(entry, given, dict(zip(names, args, strict=True)) | kwargs) if entry["updates"] else ()
+        inputs = [_address(given[position]) for position in positions] + weights
+        if not entry["updates"]:
+            self._run(entry, sizes, inputs, outputs)
+            return _assemble(entry["result"], outputs)
+        copied = _written(entry, [passed[n] for n in positions], [given[n] for n in positions])
         with self._turn:
             self._run(entry, sizes, inputs, outputs)
-        for original, dense in written:
+        for original, dense in copied:
             original[...] = dense
         return _assemble(entry["result"], outputs)
 
@@ -104,11 +111,11 @@ class SavedModel:
         # A later program does without the algorithms that turn an infinity into NaN.
         for program in entry["programs"]:
             executable = self._loaded.get(program["code"]) or self._load(program, sizes, inputs)
-            self.latest, addresses = (executable, sizes), [output.ctypes.data for output in outputs]
+            self.latest, addresses = (executable, sizes), [*map(_address, outputs)]
             for output, input in entry["updates"]:
                 if output in executable.program.in_place:
                     addresses[output] = inputs[input]
-            if (status := executable.run(self.threads, *sizes, *inputs, *addresses)) != Status.NOT_FINITE:
+            if (status := executable.run(self.threads, *sizes, *inputs, *addresses)) != _NOT_FINITE:
                 break
         if status:
             kind, message = _ERRORS[status]
@@ -128,45 +135,67 @@ class SavedModel:
             return self._loaded[name]
 
 
-def _as_array(name: str, value: Any) -> Any:
+def _address(array: np.ndarray) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # It is several times as quick.
+    except (TypeError, ValueError):  # The array is read-only or empty.
+        return array.ctypes.data
+
+
+def _names(file: SavedFile, count: int, keywords: Iterable[str]) -> list[str]:
+    """Of that many arguments by position, and then of the others."""
+    known = file.manifest["names"]
+    return [*known[:count], *map(str, range(len(known), count)), *keywords]
+
+
+def _as_array(value: Any, name: Callable[[], str]) -> Any:
     """A dense, row-major array, which is the caller's own memory if that already is one; or a constant."""
-    if type(value) is np.ndarray and value.flags.c_contiguous and value.flags.aligned:
-        return value
     if value is None or type(value) in (bool, int, float, str):
         return value
-    return np.require(_viewed(name, value), requirements=["C", "A", "E"])
-
-
-def _viewed(name: str, value: Any) -> Any:
     try:
-        return value if isinstance(value, np.ndarray | np.generic) else np.from_dlpack(value)
+        array = _viewed(value)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:
         reason = f"a NumPy array or a DLPack tensor in main memory, not this {type(value).__name__}"
-        raise TypeError(f"the argument {name} must be {reason}: {error}") from None
+        raise TypeError(f"the argument {name()} must be {reason}: {error}") from None
+    return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 
 
-def _written(entry: dict[str, Any], given: dict[str, Any], passed: dict[str, Any]) -> list[tuple[Any, Any]]:
+def _viewed(value: Any) -> np.ndarray:
+    return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else np.from_dlpack(value)
+
+
+def _written(entry: dict[str, Any], passed: list[Any], dense: list[np.ndarray]) -> list[tuple[Any, Any]]:
     """Checks the arguments that the model writes to. Gives those that had to be copied, each with its copy."""
-    names = [entry["inputs"][input] for _, input in entry["updates"] if input < len(entry["inputs"])]
-    views, copied = {name: _viewed(name, passed[name]) for name in entry["inputs"]}, []
-    for name in names:
-        if not views[name].flags.writeable:
-            raise ValueError(f"the model writes to its argument {name}, which is read-only")
-        if shared := [other for other in views if other != name and np.shares_memory(views[name], views[other])]:
-            raise ValueError(f"the model writes to its argument {name}, which must not share memory with {shared[0]}")
-        if views[name].ctypes.data != given[name].ctypes.data:
-            copied.append((views[name], given[name]))
-    return copied
+    views, names = [*map(_viewed, passed)], entry["inputs"]
+    written = [input for _, input in entry["updates"] if input < len(names)]
+    for input in written:
+        fact = f"the model writes to its argument {names[input]}"
+        if not views[input].flags.writeable:
+            raise ValueError(f"{fact}, which is read-only")
+        for other, view in enumerate(views):
+            if other != input and np.shares_memory(views[input], view):
+                raise ValueError(f"{fact}, which must not share memory with {names[other]}")
+    return [(views[n], dense[n]) for n in written if views[n].ctypes.data != dense[n].ctypes.data]
 
 
-def _choose(entries: list[dict[str, Any]], kinds: tuple[tuple[str, Any], ...]) -> _Choice:
+def _choose(file: SavedFile, keywords: tuple[str, ...], *kinds: Any) -> _Choice:
+    """The kind of an array is its type and its shape, and that of a constant is its `repr`."""
+    entries, names = file.manifest["entries"], _names(file, len(kinds) - len(keywords), keywords)
+    if twice := [name for name in keywords if names.count(name) > 1]:
+        raise TypeError(f"the argument {twice[0]} is given twice")
+    by_name = dict(zip(names, kinds, strict=True))
     for entry in entries:
-        if (symbols := _match(entry, dict(kinds))) is not None:
-            outputs = [([evaluate(size, symbols) for size in o["shape"]], o["dtype"]) for o in entry["outputs"]]
-            return _Choice(entry, [evaluate(size, symbols) for size in entry["sizes"]], outputs)
+        if (symbols := _match(entry, by_name)) is not None:
+            return _Choice(
+                entry,
+                [evaluate(size, symbols) for size in entry["sizes"]],
+                [([evaluate(size, symbols) for size in it["shape"]], np.dtype(it["dtype"])) for it in entry["outputs"]],
+                [names.index(name) for name in entry["inputs"]],
+                [file.blobs[name].ctypes.data if name else 0 for name in entry["weights"]],
+            )
     given = ", ".join(
-        f"{name}: {kind}{list(detail)}" if isinstance(kind, np.dtype) else f"{name}={detail!r}"
-        for name, (kind, detail) in kinds
+        f"{name}={kind}" if isinstance(kind, str) else f"{name}: {kind[0]}{list(kind[1])}"
+        for name, kind in by_name.items()
     )
     known = "".join(f"\n  {entry['signature']}" for entry in entries)
     remedy = "To have code for other arguments, call the compiled model with them before saving it."
@@ -179,12 +208,12 @@ def _match(entry: dict[str, Any], kinds: dict[str, Any]) -> dict[str, int] | Non
         return None
     axes: list[tuple[Any, int]] = []
     for name, wanted in entry["arguments"].items():
-        kind, detail = kinds[name]
+        kind = kinds[name]
         if "value" in wanted:
-            if kind is not type(wanted["value"]) or repr(detail) != repr(wanted["value"]):
+            if kind != repr(wanted["value"]):
                 return None
-        elif isinstance(kind, np.dtype) and kind == wanted["dtype"] and len(detail) == len(wanted["shape"]):
-            axes += zip(wanted["shape"], detail, strict=True)
+        elif isinstance(kind, tuple) and kind[0] == wanted["dtype"] and len(kind[1]) == len(wanted["shape"]):
+            axes += zip(wanted["shape"], kind[1], strict=True)
         else:
             return None
     symbols = {formula: size for formula, size in axes if isinstance(formula, str)}
@@ -194,10 +223,12 @@ def _match(entry: dict[str, Any], kinds: dict[str, Any]) -> dict[str, int] | Non
 
 
 def _assemble(result: dict[str, Any], outputs: list[np.ndarray]) -> Any:
+    if "output" in result:
+        return outputs[result["output"]]
     ((kind, content),) = result.items()
     if kind == "dict":
         return {key: _assemble(item, outputs) for key, item in content}
     if kind in ("tuple", "list"):
         items = [_assemble(item, outputs) for item in content]
         return tuple(items) if kind == "tuple" else items
-    return outputs[content] if kind == "output" else content
+    return content
