@@ -139,20 +139,20 @@ def _run(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], output: Pat
     if names := getattr(model, "output_names", None):
         result = dict(zip(names, [result] if len(names) == 1 else result, strict=True))
     arrays = dict(_arrays(result, "output"))
-    if output and output.suffix == ".npy" and len(arrays) != 1:
+    if output and output.suffix.lower() == ".npy" and len(arrays) != 1:
         raise ValueError(f"an .npy file holds one array, and the model gives {', '.join(arrays)}: name an .npz file")
     for name, array in arrays.items():
         print(f"{name}: {Port.holding(name, array)}", *([] if output else [array]), sep="\n")
     if output:
         with replacing(output) as file:
-            if output.suffix == ".npy":
+            if output.suffix.lower() == ".npy":
                 np.save(file, next(iter(arrays.values())))
             else:
                 np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
 def _perform(options: argparse.Namespace) -> int:
-    if options.command == "run" and options.output and options.output.suffix not in (".npy", ".npz"):
+    if options.command == "run" and options.output and options.output.suffix.lower() not in (".npy", ".npz"):
         raise ValueError(f"the output must be an .npy or .npz file, not {options.output}")
     session: Any
     if is_saved_model(options.model):
@@ -163,7 +163,7 @@ def _perform(options: argparse.Namespace) -> int:
         session = Session(options)
     if options.command == "build":
         session.build()
-        written = [options.output, *[options.output.with_suffix(".h")] * (options.output.suffix == ".o")]
+        written = [options.output, *[options.output.with_suffix(".h")] * (options.output.suffix.lower() == ".o")]
         print("Wrote", " and ".join(f"{path} ({path.stat().st_size:,} bytes)" for path in written))
         return 0
     for port in session.ports:

@@ -1,6 +1,7 @@
 """The inputs of a model on the command line: what the model declares, and what `--input` and `--size` say."""
 
 import dataclasses
+import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -81,7 +82,7 @@ def with_inputs(declared: Sequence[Port] | None, texts: Sequence[str]) -> list[P
 
 
 def _parse_input(text: str) -> list[Port]:
-    name, _, value = text.partition("=") if "=" in text else ("", "", text)
+    name, _, value = text.partition("=") if "=" in text and not os.path.exists(text) else ("", "", text)
     if not (match := _TYPE.fullmatch(value.strip())):
         return _read_arrays(name, value)
     if match[1] not in DType.__members__:

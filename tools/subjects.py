@@ -6,7 +6,9 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from torch import Tensor, nn
 from aicomp.exported import read_program, unpacked
 from aicomp.saving.tracing import positional_names
 from aicomp.tools.ports import Port
+
+_FILE_MODULE = "__factory__"
 
 
 @dataclass(frozen=True)
@@ -75,14 +79,7 @@ def open_subject(text: str) -> Subject:
 
 def _from_factory(text: str) -> Subject:
     place, _, name = text.rpartition(":")
-    folder = Path(place).parent if place.endswith(".py") else Path()
-    sys.path.insert(0, str(folder.resolve()))
-    if place.endswith(".py"):
-        Path(place).stat()
-        place = Path(place).stem
-    elif place.startswith(".") or not importlib.util.find_spec(place.partition(".")[0]):
-        raise ValueError(f"there is no module {place!r} in this folder or on Python's path")
-    if not callable(factory := getattr(importlib.import_module(place), name, None)):
+    if not callable(factory := getattr(_imported(place), name, None)):
         raise ValueError(f"{place} has no function {name!r}")
     made = factory if isinstance(factory, nn.Module) else factory()
     model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
@@ -97,6 +94,20 @@ def _from_factory(text: str) -> Subject:
     if isinstance(inputs, Mapping):
         return _with_examples(model, (), inputs)
     return _with_examples(model, inputs if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+def _imported(place: str) -> ModuleType:
+    """A module by its name, or a file whatever its name. Either may import what lies beside it."""
+    is_file = place.lower().endswith(".py")
+    sys.path.insert(0, os.path.abspath(os.path.dirname(place) if is_file else ""))
+    if not is_file:
+        if not place.partition(".")[0] or not importlib.util.find_spec(place.partition(".")[0]):
+            raise ValueError(f"there is no module {place!r} in this folder or on Python's path")
+        return importlib.import_module(place)
+    module = sys.modules[_FILE_MODULE] = ModuleType(_FILE_MODULE)
+    module.__file__ = os.path.abspath(place)
+    SourceFileLoader(_FILE_MODULE, module.__file__).exec_module(module)
+    return module
 
 
 def _with_examples(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:

@@ -60,7 +60,8 @@ def test_an_onnx_file_is_run_and_built_for_any_batch(capsys):
 def test_a_factory_with_keywords_and_constants(capsys):
     command("run", "factories:scaled")
     assert "y: float32[3]\n[1. 2. 5.]\nn: int64[]\n2" in capsys.readouterr().out
-    command("explain", "factories.py:bare", "-i", "float32[n,7]", "--size", "n=5")
+    shutil.copy("factories.py", "torch.v2 é.PY")
+    command("explain", "torch.v2 é.PY:bare", "-i", "float32[n,7]", "--size", "n=5")
     assert "aten._softmax -> float32[5, 7]" in capsys.readouterr().out
 
 

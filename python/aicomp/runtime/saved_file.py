@@ -31,8 +31,8 @@ def checksum(manifest: str, blobs: Iterable[Any]) -> str:
 
 def is_saved_model(path: str) -> bool:
     """By its name or, failing that, by how a safetensors file starts."""
-    if path.endswith(".aicomp") or not os.path.isfile(path):
-        return path.endswith(".aicomp")
+    if (is_named := path.lower().endswith(".aicomp")) or not os.path.isfile(path):
+        return is_named
     with open(path, "rb") as file:
         return file.read(24).endswith(b'{"__metadata__":')
 

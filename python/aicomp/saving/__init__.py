@@ -65,7 +65,7 @@ def save_calls(
         for argument, shape in zip(tensors, declared, strict=False):
             argument["names"] = {str(axis): size for axis, size in enumerate(shape) if isinstance(size, str)}
     versions = [versions_of(entry.graph, options.disable, schedule) for entry in traced.entries]
-    (write_object if path.suffix == ".o" else _write_model)(path, traced, versions, target)
+    (write_object if path.suffix.lower() == ".o" else _write_model)(path, traced, versions, target)
 
 
 def _write_model(path: Path, traced: TracedModel, versions: list[list[Version]], target: CpuTarget) -> None:
