@@ -33,10 +33,11 @@ def test_any_rows_on_any_threads(restored_threads):
 
 @torch.no_grad()
 def test_a_short_example_is_planned_as_a_longer_one():
-    def hints(function):
+    def hints(function, axes=(0, 1)):
         x = torch.randn(3, 5, 8)
-        torch._dynamo.maybe_mark_dynamic(x, [0, 1])
+        torch._dynamo.maybe_mark_dynamic(x, list(axes))
         return aicomp.lower(function, (x,), stage="graph").partition("aicomp.hints = array<i64: ")[2].partition(">")[0]
 
     assert hints(lambda x: x + 1) == "3, 50"
+    assert hints(lambda x: x + 1, axes=[0]) == "9"
     assert hints(lambda x: nn.functional.pad(x, (0, 0, 0, 16 - x.shape[1])) * (x.shape[1] < 16)) == "3, 15"

@@ -47,7 +47,7 @@ def import_graph(graph: fx.Graph, weights: Collection[int] = ()) -> tuple[ir.Mod
 
     ports = [Port(_type(sizes, node.meta["val"]), strides[node], is_weight) for node, is_weight in inputs.items()]
     with new_context(), ir.Location.unknown():
-        module = build_module(ports, body, hints := sizes.hints(port.type.shape for port in ports))
+        module = build_module(ports, body, hints := sizes.hints([port.type.shape for port in ports]))
         if hints != sizes.examples:
             types.set_attributes(module.operation, examples=sizes.examples)
         return module, sizes.sources

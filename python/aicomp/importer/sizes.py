@@ -1,6 +1,6 @@
 """PyTorch's symbolic sizes as our own expressions. Questions that they leave open are settled by guards."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,6 +14,7 @@ from aicomp.importer.array import Array, number
 from aicomp.symbolic import Expr, Shape, Size, ceil_divide, expr, product, symbol
 
 TYPICAL_LENGTH = 48  # Three vectors. From here on, the best plan changes little.
+TYPICAL_BATCH = 8  # Where no length varies. Planned for fewer rows, a product takes thrice as long on many.
 _FLOAT_FUNCTIONS: dict[str, Any] = {
     "Add": lambda *terms: reduce(Array.__add__, terms),
     "Mul": lambda *factors: reduce(Array.__mul__, factors),
@@ -41,20 +42,23 @@ class Sizes:
         """The sizes of the call that is being compiled."""
         return [self._hint(source) for source in self.sources]
 
-    def hints(self, inputs: Iterable[Shape]) -> list[int]:
-        """The sizes to plan for. Short lengths, as in a call that only warms up, are stretched: code that was planned
-        for long ones does well on them, but not the other way round. A size that only leads a shape is a batch."""
-        examples = self.examples
-        lengths = {variable.number for shape in inputs for size in shape[1:] for variable in size.variables}
-        lengths &= {place for place, source in enumerate(self.sources) if source.is_Symbol}
-        if not lengths:
-            return examples
-        values, symbols = self._example_values(), [self.sources[place] for place in lengths]
-        for factor in range(ceil_divide(TYPICAL_LENGTH, max(examples[place] for place in lengths)), 1, -1):
-            stretched = {**values, **{length: values[length] * factor for length in symbols}}
+    def hints(self, inputs: Sequence[Shape]) -> list[int]:
+        """The sizes to plan for. Small ones, as in a call that only warms up, are stretched: code that was planned for
+        larger ones does well on them, but not the other way round. A size that only leads shapes is a batch."""
+        for axes, typical in ((slice(1, None), TYPICAL_LENGTH), (slice(1), TYPICAL_BATCH)):
+            numbers = {variable.number for shape in inputs for size in shape[axes] for variable in size.variables}
+            if symbols := [self.sources[place] for place in numbers if self.sources[place].is_Symbol]:
+                return self._stretched(symbols, typical)
+        return self.examples
+
+    def _stretched(self, symbols: Sequence[Any], typical: int) -> list[int]:
+        """By one factor, and no further than keeps every size in its range."""
+        values, examples = self._example_values(), self.examples
+        positive = [size for size in self._known.values() if size.evaluate(examples) > 0]
+        for factor in range(ceil_divide(typical, max(map(self._hint, symbols))), 1, -1):
+            stretched = {**values, **{name: values[name] * factor for name in symbols}}
             hints = [int(sympy.sympify(source).xreplace(stretched)) for source in self.sources]
-            is_in_range = all(stretched[length] <= self._environment.var_to_range[length].upper for length in symbols)
-            positive = [size for size in self._known.values() if size.evaluate(examples) > 0]
+            is_in_range = all(stretched[name] <= self._environment.var_to_range[name].upper for name in symbols)
             if is_in_range and min(hints) > 0 and all(size.evaluate(hints) > 0 for size in positive):
                 return hints
         return examples
