@@ -3,7 +3,8 @@
     tensor<1x64x56x56xf32>, lanes along axis 1      gets      n, c floordiv 16, h, w, c mod 16
 
 `aicomp.layout` is the map to the offset in a buffer of the whole tensor. `aicomp.arrangement` is the recipe,
-which applies just as well to the part of the tensor that one task keeps.
+which applies just as well to the part of the tensor that one task keeps. A nest whose vectors read such blocks gets
+`aicomp.reads_blocks`, so that a task computes it from the start of one.
 """
 
 from collections.abc import Iterator
@@ -121,13 +122,16 @@ def assign_layouts(module: ir.Operation) -> None:
         for generic in flow.generics:
             tensor, buffer = generic.nest.type, flow.fixed.get(generic.result)
             if buffer is None:
-                readers = tuple(
-                    Reader.of(reader.nest, loops[reader], load, lanes)
+                readers = [
+                    (reader, Reader.of(reader.nest, loops[reader], load, lanes))
                     for reader in sorted(flow.consumers[generic.result], key=lambda reader: not reader.nest.factors)
                     for load in reader.nest.loads
                     if reader.inputs[load.data.operand] == generic.result
-                )
-                arrangement = _arrange(tensor, loops[generic], readers, lanes, blocks)
+                ]
+                arrangement = _arrange(tensor, loops[generic], tuple(reader for _, reader in readers), lanes, blocks)
                 set_attributes(generic.operation, arrangement=asdict(arrangement))
                 buffer = arrangement.buffer(tensor, lanes)
+                for consumer, reader in readers:
+                    if reader.wanted_axis == arrangement.minor and reader.lanes < reader.nest.type.rank:
+                        set_attributes(consumer.operation, reads_blocks=True)
             set_attributes(generic.operation, layout=IndexMap((buffer.offset,), tensor.rank))
