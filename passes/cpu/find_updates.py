@@ -74,17 +74,16 @@ class _Versions:
         if op.name == "scatter":
             earlier = self._within(op.input, window, whole)
             return earlier and Change(earlier.base, [*earlier.writes, Write(value, window, op)])
-        axis, start, bases, writes = op["dim"], ZERO, [], []
+        axis, start, writes = op["dim"], ZERO, []
         for part in op.operands:
             index = type_of(part).index
             inner = compose(window, op.type.shape, (*index[:axis], index[axis] + start, *index[axis + 1 :]))
             start += type_of(part).shape[axis]
-            if (change := self._within(part, inner, whole)) and change.base == (bases or [change.base])[0]:
-                bases.append(change.base)
-                writes += change.writes
+            if (change := self._within(part, inner, whole)) and base in (None, change.base):
+                base, writes = change.base, writes + change.writes
             else:
                 writes.append(Write(part, inner))
-        return Change(bases[0], writes) if bases else None
+        return Change(base, writes) if base else None
 
     def chain(self, input: ir.Value, result: ir.Value) -> list[tuple[ir.Value, Change]]:
         """The versions from the input to the result, if the one leads to the other."""

@@ -29,7 +29,8 @@ class Decoder:
     """A prompt, on an empty cache, is the model's own call. Later tokens are a `Step`."""
 
     def __init__(self, general: Dispatcher) -> None:
-        self._general, self.model = general, general.model
+        self._general = general
+        self.model: Any = general.model
         self._prompt = self._compile(self.model, PromptDispatcher)
         self._step = self._compile(Step(self.model), StepDispatcher)
         self.greedy_step = self._compile(GreedyStep(self.model), StepDispatcher)
@@ -78,7 +79,7 @@ class Decoder:
                 return None
             encoded = tuple(tensors_of(others))
         room = make_room(growing_part(cache), count, expected)
-        return room and Steps(self, name, growing_part(cache), room, encoded)
+        return Steps(self, name, growing_part(cache), room, encoded) if room else None
 
 
 class Steps:

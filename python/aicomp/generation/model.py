@@ -78,7 +78,7 @@ class GeneratingModule(CompiledModule):
         return getattr(self._aicomp.model, "_reorder_cache", _reorder_beams)
 
 
-def _reorder_beams(cache: Any, sources: Tensor) -> Any:
+def _reorder_beams(cache: Any, sources: Any) -> Any:
     """In place, if the cache is `generate`'s own, so that nobody else can have views of it."""
     room = room_of(growing_part(cache))
     if room is None or getattr(cache, "_is_user_defined", False) or not _KNOWS_LOOP:

@@ -21,10 +21,11 @@ from aicomp.symbolic import round_up
 TOKENS = -2  # The axis, in [batch, heads, tokens, features].
 LEAST_SPARE = 64  # Tokens. With half its length to spare besides, a cache moves so seldom that it costs nothing.
 MOST_SPARE_BYTES = 256 << 20  # For tokens that are merely expected, and may never come.
+_PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 _USUAL_ATTRIBUTES = {*vars(DynamicCache()), "_is_user_defined"}
 
 
-def tensors_of(cache: DynamicCache) -> list[Any]:
+def tensors_of(cache: Any) -> list[Any]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
@@ -32,13 +33,13 @@ def is_plain(cache: Any) -> bool:
     """Whether it holds keys and values and nothing else, for the same tokens in each layer."""
     if type(cache) is not DynamicCache or not _USUAL_ATTRIBUTES.issuperset(vars(cache)) or cache.offloading:
         return False
-    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
-    if any(type(layer) not in kinds or getattr(layer, "record_past", False) for layer in cache.layers):
+    layers: list[Any] = cache.layers
+    if any(type(layer) not in _PLAIN_LAYERS or getattr(layer, "record_past", False) for layer in layers):
         return False
     tensors = tensors_of(cache)
     if not all(type(tensor) is Tensor and tensor.dim() == 4 and tensor.numel() and tensor.is_cpu for tensor in tensors):
         return False
-    return len({layer.get_seq_length() for layer in cache.layers}) == 1 == len({len(tensor) for tensor in tensors})
+    return len({layer.get_seq_length() for layer in layers}) == 1 == len({len(tensor) for tensor in tensors})
 
 
 def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -62,7 +63,7 @@ class Room:
     A token's place in them is its position, even where a sliding window has moved on.
     """
 
-    def __init__(self, cache: DynamicCache, capacity: int) -> None:
+    def __init__(self, cache: Any, capacity: int) -> None:
         self.length: int = cache.get_seq_length()
         self.capacity, self.is_inference = capacity, torch.is_inference_mode_enabled()
         self.windows = tuple(getattr(layer, "sliding_window", None) for layer in cache.layers)
@@ -75,7 +76,7 @@ class Room:
         self.stacks = tuple(stacks)
         self.show(cache)
 
-    def is_behind(self, cache: DynamicCache) -> bool:
+    def is_behind(self, cache: Any) -> bool:
         tensors = tensors_of(cache)
         is_current = len(tensors) == len(self._views) and all(map(operator.is_, tensors, self._views))
         return is_current and self.is_inference == torch.is_inference_mode_enabled()
@@ -84,7 +85,7 @@ class Room:
         """One place always stays empty: a view of the whole would be contiguous, and so need code of its own."""
         return self.length + count < self.capacity
 
-    def show(self, cache: DynamicCache) -> None:
+    def show(self, cache: Any) -> None:
         """Gives the cache's layers the tokens that have been added."""
         views = iter([view for stack in self.stacks for view in stack.narrow(TOKENS, 0, self.length).unbind()])
         for layer, window in zip(cache.layers, self.windows, strict=True):
@@ -96,7 +97,7 @@ class Room:
 
     def reorder(self, sources: Tensor) -> None:
         """Gives each sequence the tokens of another, where beams have parted. It changes the earlier views too."""
-        moved = (sources != torch.arange(len(sources))).nonzero()[:, 0]
+        moved = (sources != torch.arange(len(sources), device=sources.device)).nonzero()[:, 0]
         for stack in self.stacks if len(moved) else ():
             filled = stack.narrow(TOKENS, 0, self.length)
             filled.index_copy_(1, moved, filled.index_select(1, sources[moved]))

@@ -8,15 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import (
-    EosTokenCriteria,
-    GenerateDecoderOnlyOutput,
-    GenerateEncoderDecoderOutput,
-    MaxLengthCriteria,
-    MinLengthLogitsProcessor,
-    MinNewTokensLengthLogitsProcessor,
-)
+from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengthCriteria
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from aicomp.generation.choosing import Chooser
 from aicomp.generation.decoder import Decoder, cache_keyword
 from aicomp.generation.feeding import Feeder
 
@@ -61,13 +56,6 @@ class _Stopping:
                 self.is_done = [old or bool(new) for old, new in zip(self.is_done, verdicts, strict=True)]
 
 
-def _banned_tokens(processors: Any) -> set[int] | None:
-    """The only tokens whose scores the processors may lower, or None if they may do anything else."""
-    if any(type(rule) not in (MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor) for rule in processors):
-        return None
-    return {token for rule in processors for token in rule.eos_token_id.flatten().tolist()}
-
-
 def sample(
     model: Any,
     decoder: Decoder,
@@ -82,7 +70,7 @@ def sample(
     sequences, stopping = _Sequences(prompt), _Stopping(criteria, len(prompt))
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     raw_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    banned = None if config.do_sample or scores is not None else _banned_tokens(processors)
+    chooser = Chooser(processors, config.do_sample, scores is not None)
 
     outputs = model._prefill(prompt, config, kwargs, is_first_iteration=not config.is_assistant)
     name, expected = cache_keyword(kwargs), (criteria.max_length or 0) - sequences.length
@@ -91,16 +79,12 @@ def sample(
     del outputs
     try:
         while True:
-            if tokens is None or banned is None or not banned.isdisjoint(numbers := tokens.tolist()):
-                processed = processors(sequences.tensor(), logits)
-                scores = scores if scores is None else (*scores, processed)
-                tokens = torch.multinomial(processed.softmax(-1), 1)[:, 0] if config.do_sample else processed.argmax(-1)
-                numbers = tokens.tolist()
+            tokens, processed = chooser.choose(sequences.tensor, logits, tokens)
+            scores = scores if scores is None else (*scores, processed)
             raw_logits = raw_logits if raw_logits is None else (*raw_logits, logits)
             if stopping.pads and any(stopping.is_done):
-                tokens = torch.where(torch.tensor(stopping.is_done), config._pad_token_tensor, tokens)
-                numbers = tokens.tolist()
-            sequences.append(numbers)
+                tokens = torch.where(tokens.new_tensor(stopping.is_done).bool(), config._pad_token_tensor, tokens)
+            sequences.append(numbers := tokens.tolist())
             stopping.update(sequences, numbers, scores)
             if streamer is not None:
                 streamer.put(tokens)
@@ -113,5 +97,5 @@ def sample(
         streamer.end()
     if not config.return_dict_in_generate:
         return sequences.tensor()
-    output = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    output: Any = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
     return output(sequences=sequences.tensor(), scores=scores, logits=raw_logits, **{name: kwargs[name]})

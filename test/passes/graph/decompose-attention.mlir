@@ -31,6 +31,16 @@ func.func @causal(%x: !heads) -> !heads {
   return %y : !heads
 }
 
+// Keys that were repeated for each head are read once, by a product whose rows are the group's heads.
+// CHECK-LABEL: @one_query
+// CHECK: "graph.matmul"{{.+}} : (tensor<1x2x3x8xf32>, tensor<1x2x8x5xf32>)
+func.func @one_query(%query: tensor<1x6x1x8xf32>, %shared: tensor<1x2x5x8xf32>, %mask: tensor<5xf32>) -> tensor<1x6x1x8xf32> {
+  %key = "graph.view"(%shared) {map = affine_map<(b, h, k, f) -> (0, h floordiv 3, k, f)>} : (tensor<1x2x5x8xf32>) -> tensor<1x6x5x8xf32>
+  %y = "graph.attention"(%query, %key, %key, %mask) {scale = 0.5, causal = false}
+    : (tensor<1x6x1x8xf32>, tensor<1x6x5x8xf32>, tensor<1x6x5x8xf32>, tensor<5xf32>) -> tensor<1x6x1x8xf32>
+  return %y : tensor<1x6x1x8xf32>
+}
+
 // CHECK-LABEL: @softmax
 // CHECK-NEXT: "graph.softmax"
 func.func @softmax(%x: !mask) -> !mask {

@@ -70,7 +70,9 @@ def _trace(module: fx.GraphModule, examples: Sequence[Any], inputs_overlap: bool
     recorder = Recorder(inputs_overlap)
     values = [example.detach() if isinstance(example, Tensor) else example for example in examples]
     inputs = [recorder.add_input(value) for value in values]
-    stacks = Stacks(recorder, zip(placeholders(module), inputs, strict=True) if may_split and not inputs_overlap else ())
+    stacks = Stacks(
+        recorder, zip(placeholders(module), inputs, strict=True) if may_split and not inputs_overlap else ()
+    )
     outputs = _Interpreter(module, recorder).run(*values, initial_env=dict(stacks.results))
     graph = recorder.finish(outputs if isinstance(outputs, (tuple, list)) else [outputs])
     if not stacks.are_written():
