@@ -80,4 +80,8 @@ def _schedule_text(schedule: Schedule) -> str:
             raise ValueError(f"the schedule {os.fspath(schedule)} is not JSON: {error}") from None
     if not isinstance(found, Mapping):
         raise TypeError(f"a schedule is a dictionary, as from explain(fast).schedule, not a {type(found).__name__}")
+    for key, choice in found.items():
+        numbers = choice if isinstance(choice, list | tuple) else [choice]
+        if not all(isinstance(item, str | int | float) for item in numbers):
+            raise ValueError(f"the schedule's entry {key!r} must be a name, a number or a list of them, not {choice!r}")
     return json.dumps(dict(found), sort_keys=True)
