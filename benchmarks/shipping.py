@@ -61,11 +61,11 @@ def exported(name, folder):
     return path, tuple(map(torch.from_numpy, np.load(inputs_path).values()))
 
 
-def sentence_model(batch, length):
+def sentence_model(file, batch, length):
     from huggingface_hub import hf_hub_download
 
     (ids,), mask = workloads.tokens(batch, length), torch.arange(length) < length - 3 * torch.arange(batch)[:, None]
-    return hf_hub_download(SENTENCES, "onnx/model.onnx"), (ids, mask.long(), torch.zeros_like(ids))
+    return hf_hub_download(SENTENCES, f"onnx/{file}.onnx"), (ids, mask.long(), torch.zeros_like(ids))
 
 
 def compare(name, path, inputs):
@@ -120,8 +120,8 @@ def main():
             ["large_llama"] if options.measure == "large" else options.names or [*workloads.WORKLOADS, "sentences"]
         ):
             if name == "sentences":
-                for shape in ((1, 32), (8, 128)):
-                    compare(f"{SENTENCES}, {shape[0]} x {shape[1]}", *sentence_model(*shape))
+                for file, batch, length in (("model", 1, 32), ("model", 8, 128), ("model_quantized", 1, 32)):
+                    compare(f"{SENTENCES}, {file}, {batch} x {length}", *sentence_model(file, batch, length))
             else:
                 compare(name, *exported(name, folder))
 

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -47,10 +47,8 @@ class _OfTensors(nn.Module):
     def __init__(self, subject: Subject, ports: Sequence[Port]) -> None:
         super().__init__()
         self.model, self.training = subject.model, False
-        self.layout, self.ports = (
-            Subject(None, None, subject.constants),
-            [Port(p.name, "", (), None, p.is_keyword) for p in ports],
-        )
+        # Each engine is given a copy of this module, so it holds nothing else that is large.
+        self.layout, self.ports = replace(subject, model=None, ports=None), [replace(p, data=None) for p in ports]
 
     def forward(self, *tensors: Tensor) -> Any:
         args, kwargs = self.layout.arguments(self.ports, tensors)
@@ -129,5 +127,5 @@ def _from_program(program: torch.export.ExportedProgram) -> Subject:
     ports = subject.ports or []
     if len(values) == len(ports):  # Else some are nested in other arguments.
         shapes = [tuple(size if isinstance(size, int) else str(size) for size in value.shape) for value in values]
-        ports = [Port(p.name, p.dtype, shape, p.data, p.is_keyword) for p, shape in zip(ports, shapes, strict=True)]
+        ports = [replace(port, shape=shape) for port, shape in zip(ports, shapes, strict=True)]
     return Subject(model, ports, subject.constants)

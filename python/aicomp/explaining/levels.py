@@ -65,7 +65,8 @@ def levels_of(part: CompiledPart) -> Levels:
             elif stage == "linalg":
                 _read_launches(module.operation, levels, part.example_sizes)
             if levels.launches:
-                _keep(levels, stage, dict(_function_texts(module.operation)))
+                # A GPU's kernel has a shorter function of the same name on the host.
+                _keep(levels, stage, dict(sorted(_function_texts(module.operation), key=lambda item: len(item[1]))))
         if isinstance(part.target, CpuTarget):
             found = _ASSEMBLY.finditer(assembly(module.operation))
             _keep(levels, "asm", {match[1]: match[0].rpartition("\n")[0].rstrip() for match in found})
