@@ -79,7 +79,7 @@ class _Versions:
             index = type_of(part).index
             inner = compose(window, op.type.shape, (*index[:axis], index[axis] + start, *index[axis + 1 :]))
             start += type_of(part).shape[axis]
-            if (change := self._within(part, inner, whole)) and base in (None, change.base):
+            if (change := self._within(part, inner, whole)) and (base is None or base == change.base):
                 base, writes = change.base, writes + change.writes
             else:
                 writes.append(Write(part, inner))
