@@ -2,7 +2,8 @@
 
     python test/frontend/check_training.py [--batch 2] [resnet18 ...]
 
-Rounding flips ReLUs and maxima, so eager's own gradients can be far from float64's. Ours must be about as near.
+Errors are against eager in float64. Rounding flips a few ReLUs and maxima, in eager's float32 too, and that moves
+gradients by up to a few percent. So a model that has them is checked again, strictly, with smooth layers instead.
 """
 
 import argparse
@@ -14,10 +15,12 @@ import sys
 from pathlib import Path
 
 import torch
+from torch import nn
 
 import aicomp
 
 WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "workloads.py"))["WORKLOADS"]
+KINKED = (nn.ReLU, nn.ReLU6, nn.MaxPool2d)
 HEAVY = re.compile(r"aten::.*(mm|matmul|linear|conv|norm(?!al)|pool|attention|softmax|embedding)")
 
 
@@ -35,10 +38,23 @@ def worst_error(found, exact):
     return max(float((a - b).norm() / (b.norm() + floor)) for a, b in zip(found, exact, strict=True))
 
 
+def smoothed(model):
+    model = copy.deepcopy(model)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, KINKED):
+            model.set_submodule(name, nn.AvgPool2d(3, 2, 1) if isinstance(layer, nn.MaxPool2d) else nn.SiLU())
+    return model
+
+
 def check(name, batch):
     torch.manual_seed(0)
     model, inputs = WORKLOADS[name](batch)
-    model.train()
+    if not any(isinstance(layer, KINKED) for layer in model.train().modules()):
+        return compare(name, model, inputs, 1e-4)
+    return compare(name, model, inputs, 5e-2) & compare("  smoothed", smoothed(model), inputs, 1e-4)
+
+
+def compare(name, model, inputs, tolerance):
     exact = gradients(copy.deepcopy(model).double(), [x.double() if x.is_floating_point() else x for x in inputs])
     eager, fast = worst_error(gradients(model, inputs), exact), aicomp.compile(model)
     ours = worst_error(gradients(fast, inputs), exact)
@@ -46,7 +62,7 @@ def check(name, batch):
         gradients(fast, inputs)
     borrowed = sorted({event.name for event in profile.events() if HEAVY.match(event.name)})
     print(f"{name:14} error {ours:.0e} (eager {eager:.0e})", *borrowed, flush=True)
-    return ours <= max(1e-4, 10 * eager) and not borrowed
+    return ours <= max(tolerance, 3 * eager) and not borrowed
 
 
 if __name__ == "__main__":
