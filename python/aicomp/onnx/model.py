@@ -75,7 +75,7 @@ class CompiledGraph(CompiledFunction):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._in_order(args, kwargs) if kwargs or len(args) != len(self._inputs) else args
-        inputs = tuple([value if type(value) is Tensor else _converted(value, _ARRAYS, from_numpy) for value in given])
+        inputs = tuple(map(_from_caller, given))
         was_recording = torch.is_grad_enabled()
         _set_recording(False)  # `no_grad` takes as long as a small model.
         try:
@@ -83,12 +83,14 @@ class CompiledGraph(CompiledFunction):
         finally:
             _set_recording(was_recording)
         first = given[0] if given else None
+        if type(first) is np.ndarray and type(results) is Tensor:
+            return _to_numpy(results)
         wants_numpy = isinstance(first[0] if type(first) is list and first else first, _ARRAYS)
         return _converted(results, Tensor, _to_numpy) if wants_numpy else results
 
     def model_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, str]]:
         """What the `GraphModule` is called with, once it has been checked."""
-        inputs = tuple(_converted(value, _ARRAYS, from_numpy) for value in self._in_order(args, kwargs))
+        inputs = tuple(map(_from_caller, self._in_order(args, kwargs)))
         for wanted, value in zip(self._inputs, inputs, strict=True):
             _check(wanted, value)
         if self._conditions != self._deciding and not self._can_trace(inputs):
@@ -152,6 +154,13 @@ def in_pytorch(path: str | os.PathLike[str]) -> GraphModule:
     return GraphModule(read(path))
 
 
+def _from_caller(value: Any) -> Any:
+    """The usual cases come first, since converting is a third of a small model's call."""
+    if type(value) is np.ndarray and value.flags.carray and value.dtype.isbuiltin == 1:
+        return torch.from_numpy(value)
+    return value if type(value) is Tensor else _converted(value, _ARRAYS, from_numpy)
+
+
 def _converted(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, kinds):
         return convert(value)
@@ -173,6 +182,6 @@ def _check(wanted: Input, value: Any) -> None:
 
 
 def _to_numpy(tensor: Tensor) -> Any:
-    if tensor.dtype == torch.bfloat16:
+    if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
     return tensor.numpy()

@@ -60,17 +60,7 @@ def header_for(
     tensors = [name for name, argument in signatures[0]["arguments"].items() if "shape" in argument]
     inputs = dict(zip(tensors, _distinct(f"in_{identifier(name)}" for name in tensors), strict=True))
 
-    # An axis is a parameter unless it is always one number. Axes that are always equal share one.
-    sizes: dict[str, str] = {}
-    shapes: dict[str, list[str]] = {name: [] for name in tensors}
-    for name in tensors:
-        for axis, column in enumerate(zip(*(s["arguments"][name]["shape"] for s in signatures), strict=True)):
-            is_fixed = isinstance(column[0], int) and all(size == column[0] for size in column)
-            declared = identifier(signatures[0]["arguments"][name].get("names", {}).get(str(axis), ""))
-            is_usable = declared != "model" and f"n_{declared}" not in sizes.values()
-            parameter = f"n_{declared}" if is_usable else f"{inputs[name].removeprefix('in_')}_size{axis}"
-            shapes[name].append(str(column[0]) if is_fixed else sizes.setdefault(repr(column), parameter))
-
+    sizes, shapes = _size_parameters(signatures, inputs)
     cases = [
         _case(signature, shapes, inputs, offsets, listed)
         for signature, listed in zip(signatures, programs, strict=True)
@@ -82,11 +72,33 @@ def header_for(
         prefix=prefix,
         target=target,
         statuses=list(Status),
-        sizes=list(sizes.values()),
+        sizes=sizes,
         inputs=[(types[name], inputs[name], shapes[name]) for name in tensors],
         outputs=[_type(output) for output in _returned(signatures[0])],
         cases=cases,
     )
+
+
+def _size_parameters(
+    signatures: Sequence[Mapping[str, Any]], inputs: Mapping[str, str]
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The parameters, and each input's shape in terms of them.
+
+    An axis has one unless it is always one number. Axes share it if they were given one name, or are always equal.
+    """
+    parameters: dict[tuple[Any, ...], str] = {}
+    shapes: dict[str, list[str]] = {name: [] for name in inputs}
+    for name, parameter in inputs.items():
+        ports = [signature["arguments"][name] for signature in signatures]
+        for axis, column in enumerate(zip(*(port["shape"] for port in ports), strict=True)):
+            if isinstance(column[0], int) and all(size == column[0] for size in column):
+                shapes[name].append(str(column[0]))
+                continue
+            declared = ports[0].get("names", {}).get(str(axis))
+            wanted = f"n_{identifier(declared)}" if declared else f"{parameter}_size{axis}"
+            wanted += f"_{len(parameters)}" * (wanted in parameters.values())
+            shapes[name].append(parameters.setdefault((declared, not declared and repr(column)), wanted))
+    return list(parameters.values()), shapes
 
 
 def _case(
