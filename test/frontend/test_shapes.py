@@ -97,3 +97,12 @@ def test_past_the_limit_it_runs_in_pytorch(same, monkeypatch):
         same(fast(x, "abc"), x * 3)
     same(fast(x, "ab"), x * 2)
     assert aicomp.explain(fast).kernels
+
+
+def test_image_sizes_on_both_sides_of_eagers_choice_of_library(same):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, padding=1)).eval()
+    fast = aicomp.compile(model, fallback=False)
+    for size in (20, 24, 100, 300):
+        x = torch.randn(1, 3, size, size + 1)
+        same(fast(x), model(x))
+    assert aicomp.explain(fast).compilations == 2
