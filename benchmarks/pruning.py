@@ -9,6 +9,7 @@ from torch import nn
 import aicomp
 
 BLOCKS = ((1, 1), (1, 4), (4, 1), (4, 4), (1, 16), (16, 1), (8, 8), (32, 32))  # Outputs by inputs.
+ROUNDS = 3  # The best median of these counts.
 
 
 def pruned(size, block, zeros):
@@ -24,7 +25,8 @@ def speedups(size, rows, zeros):
     compiled = [aicomp.compile(layer, fallback=False) for layer in layers]
     for fast, layer in zip(compiled, layers, strict=True):
         torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
-    dense, *others = (median_seconds(lambda fast=fast: fast(x), 0.1) for fast in compiled)
+    rounds = [[median_seconds(lambda fast=fast: fast(x), 0.04) for fast in compiled] for _ in range(ROUNDS)]
+    dense, *others = map(min, zip(*rounds, strict=True))
     return f"| {rows} | {dense * 1e6:.0f} µs | " + " | ".join(f"{dense / seconds:.1f}" for seconds in others) + " |"
 
 

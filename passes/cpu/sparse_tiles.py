@@ -76,7 +76,7 @@ class Product(NamedTuple):
             tile.rows * math.ceil(tile.inputs / 16) if tile.along != "rows" else tile.inputs * max(tile.rows / 16, 1)
         )
         held = tile.rows * self.inputs * 4
-        waiting = lines * (0 if held <= L1_BYTES else L2_LINE if held <= target.l2_bytes // 2 else FAR_LINE)
+        waiting = lines * (0 if held <= L1_BYTES else L2_LINE if held <= target.l2_bytes // 3 else FAR_LINE)
         chain = 4 * tile.vectors("inputs") / tile.blocks
         step = _overlapped(max(tile.products / 2, (loads + 0.5) / 2, 0.7 * chain), waiting) + 0.03 * (loads + chain)
         ending = LIST_END + tile.sums * (tile.blocks + 2 * (tile.along == "inputs"))
