@@ -17,7 +17,7 @@ from aicomp.dialects.function import functions
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, IndexMap, Tensor, get_attribute, set_attributes
-from aicomp.passes.cpu.vectors import NO_LANES, follows_axis, lane_count, lane_stride, minor_axis
+from aicomp.passes.cpu.vectors import NO_LANES, follows_axis, inner_axes, lane_count, lane_stride
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import CACHE_SIZE, ZERO, Quotient, Shape, ceil_divide, expr, round_up
@@ -53,13 +53,17 @@ class Reader:
     lanes: int
     at: Shape
     in_term: bool
-    wanted_axis: int | None
+    wanted: tuple[int, ...]  # The axes that its vectors want innermost.
 
     @classmethod
     def of(cls, nest: Nest, lanes: int, load: Scalar, width: int) -> "Reader":
         shape = nest.operands[load.data.operand].shape
-        wanted = None if lanes == NO_LANES else minor_axis(load.data.index, shape, nest.loops[lanes], width)
+        wanted = () if lanes == NO_LANES else inner_axes(load.data.index, shape, nest.loops[lanes], width)
         return cls(nest, lanes, load.data.index, load in nest.term_loads, wanted)
+
+    @property
+    def wanted_axis(self) -> int | None:
+        return self.wanted[-1] if self.wanted else None
 
     @property
     def reduced_axes(self) -> list[int]:
@@ -94,6 +98,9 @@ def _candidates(
     for reader in readers:  # The axes that it takes for one, side by side.
         reduced = [axis for axis in axes if axis in reader.reduced_axes and axis != minor]
         yield Arrangement((*[axis for axis in axes if axis not in (*reduced, minor)], *reduced, minor))
+        if len(wanted := reader.wanted) > 1 and reader.wanted_axis == minor:
+            others = [axis for axis in axes if axis not in wanted]
+            yield Arrangement((*others, *wanted), padded=tuple(others))
 
 
 @lru_cache(CACHE_SIZE)

@@ -21,7 +21,7 @@ from aicomp.passes.cpu.spans import Span, Stage
 from aicomp.passes.cpu.teamwork import Team
 from aicomp.passes.cpu.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack
-from aicomp.symbolic import ZERO, Expr, Shape, Variable, ceil_divide, expr, product, unflatten
+from aicomp.symbolic import ZERO, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, unflatten
 from aicomp.target import CpuTarget
 
 
@@ -169,6 +169,20 @@ def _range(emitter: Emitter, span: Span, size: Expr, extent: Expr) -> Range:
     return Range(start, emitter.define(length, size + 1), lengths)
 
 
+def _within(position: Expr, loops: Sequence[Variable], ranges: Sequence[Range]) -> Expr:
+    """Without the divisions that come to the same all over the ranges, as when a task has one sample of a batch."""
+
+    def divisions(value: Expr) -> int:
+        return sum(isinstance(atom, Quotient) and not atom.variables.isdisjoint(loops) for atom in value.atoms)
+
+    for loop, span in zip(loops, ranges, strict=False):
+        if span.lengths and loop in position.variables and divisions(position):
+            step = Variable("r", 0, expr(max(*span.lengths, 1)))
+            simpler = position.substitute({loop: span.start + step.expr}).substitute({step: loop.expr - span.start})
+            position = min(position, simpler, key=divisions)
+    return position
+
+
 def _write_stage(
     emitter: Emitter, stage: Generic, ranges: Sequence[Range], memories: Mapping[ir.Value, Memory]
 ) -> None:
@@ -178,7 +192,8 @@ def _write_stage(
     def flatten(node: Scalar) -> Scalar | None:
         if node.op != "load":
             return None
-        return scalar.load(node.data.operand, node.dtype, [operands[node.data.operand].at(node.data.index)], *node.args)
+        index = tuple(_within(position, nest.loops, ranges) for position in node.data.index)
+        return scalar.load(node.data.operand, node.dtype, [operands[node.data.operand].at(index)], *node.args)
 
     lanes, tile, order = attributes.get("lanes", NO_LANES), attributes.get("tile", ()), attributes.get("loops", ())
     fits = (

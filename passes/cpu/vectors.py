@@ -46,21 +46,29 @@ def lane_pattern(offset: Expr, loop: Variable, lanes: int) -> tuple[int, ...] | 
 
 
 @lru_cache(CACHE_SIZE)
-def minor_axis(index: Shape, shape: Shape, loop: Variable, lanes: int) -> int | None:
-    """The axis of a tensor that must be contiguous for a vector along the loop not to be a gather, if there is one."""
+def inner_axes(index: Shape, shape: Shape, loop: Variable, lanes: int) -> tuple[int, ...]:
+    """The axes of a tensor that must lie innermost, in this order, for a vector along the loop not to be a gather.
+
+    There are several where a vector may run on into the next row, and none where no layout would do.
+    """
     stepping = [axis for axis, position in enumerate(index) if position.terms.get((loop,)) == 1]
-    moving = [axis for axis, position in enumerate(index) if lane_stride(position, loop, lanes) != 0]
+    moving = tuple(axis for axis, position in enumerate(index) if lane_stride(position, loop, lanes) != 0)
     if not stepping:
-        return moving[0] if len(moving) == 1 and lane_pattern(index[moving[0]], loop, lanes) else None
+        return moving if len(moving) == 1 and lane_pattern(index[moving[0]], loop, lanes) else ()
     minor, outer = stepping[-1], [axis for axis in moving if axis != stepping[-1]]
     if not all(shape[axis].is_constant for axis in moving):
-        return minor
-    # A vector may run on into the next row, if the axes can lie in that order.
-    for order in itertools.islice(itertools.permutations(outer), MAX_ORDERS):
-        offset = dot([index[axis] for axis in (*order, minor)], dense_strides(shape[axis] for axis in (*order, minor)))
+        return (*outer, minor)
+    for others in itertools.islice(itertools.permutations(outer), MAX_ORDERS):
+        order = (*others, minor)
+        offset = dot([index[axis] for axis in order], dense_strides(shape[axis] for axis in order))
         if lane_stride(offset, loop, lanes) == 1:
-            return minor
-    return None
+            return order
+    return ()
+
+
+def minor_axis(index: Shape, shape: Shape, loop: Variable, lanes: int) -> int | None:
+    """The last of those."""
+    return next(reversed(inner_axes(index, shape, loop, lanes)), None)
 
 
 def follows_axis(offset: Expr, position: Expr, loop: Variable, lanes: int) -> bool:
