@@ -1,4 +1,4 @@
-"""Seeded random programs, for any size of input. Run this file with a first seed and a count for a long sweep."""
+"""Seeded random programs, for any size of input. For a long sweep: random_graphs.py FIRST COUNT [narrow]."""
 
 import random
 import sys
@@ -12,6 +12,12 @@ from aicomp.optimisations import OPTIMISATIONS
 
 SIZES = (1, 2, 3, 5, 8, 16, 17, 24, 33, 48, 64, 70)
 TARGETS = ("cpu:host-avx512", "cpu:host-avx2", "cpu:host-neon")
+NARROW = (
+    (torch.bfloat16, {}),
+    (torch.float32, {"activations": "int8"}),
+    (torch.bfloat16, {"weights": "int4"}),
+    (torch.float16, {"weights": "int8"}),
+)
 
 
 def _step(rng, x, y):
@@ -109,17 +115,31 @@ def check(seed, **options):
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4 * float(expected.abs().max()) + 1e-6)
 
 
+@torch.no_grad()
+def check_narrow(seed):
+    """In a narrow type, against the same numbers multiplied one by one."""
+    dtype, options = NARROW[seed % len(NARROW)]
+    model, options = RandomGraph(seed).to(dtype), {"fallback": False, "target": TARGETS[seed % 3], **options}
+    fast, plain = (aicomp.compile(model, disable=names, **options) for names in ((), ("dot-products", "prefetch")))
+    for x in _inputs(RandomGraph(seed), varies=seed % 7 == 0):
+        for actual, expected in zip(fast(x.to(dtype)), plain(x.to(dtype)), strict=True):
+            assert (actual.float() - expected.float()).norm() <= 0.01 * expected.float().norm()
+
+
 def check_unoptimised(seed):
     check(seed, disable=tuple(OPTIMISATIONS))
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+    first, count = map(int, sys.argv[1:3])
     failures = 0
     for seed in range(first, first + count):
         try:
             torch.set_num_threads(1 + seed % 5)
-            check(seed, disable=random.Random(seed).sample(list(OPTIMISATIONS), seed % 7 // 5 * 3))
+            if sys.argv[3:] == ["narrow"]:
+                check_narrow(seed)
+            else:
+                check(seed, disable=random.Random(seed).sample(list(OPTIMISATIONS), seed % 7 // 5 * 3))
         except Exception as error:
             failures += 1
             print(
