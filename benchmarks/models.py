@@ -114,6 +114,19 @@ def efficientnet(batch):
 
 
 @workload
+def swin(batch):
+    return FirstOutput("SwinModel", "SwinConfig", depths=[2, 2, 2, 1]), (torch.randn(batch, 3, 224, 224),)
+
+
+@workload
+def generator(batch):
+    layers = [nn.ConvTranspose2d(100, 256, 4)]
+    for width in (256, 128, 64):
+        layers += [nn.BatchNorm2d(width), nn.ELU(), nn.ConvTranspose2d(width, width // 2, 4, 2, 1)]
+    return nn.Sequential(*layers, nn.ConvTranspose2d(32, 3, 4, 2, 1), nn.Tanh()), (torch.randn(4 * batch, 100, 1, 1),)
+
+
+@workload
 def t5_encoder(batch):
     return FirstOutput("T5EncoderModel", "T5Config"), (torch.randint(1, 20_000, (batch, 77)),)
 
