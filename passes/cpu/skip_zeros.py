@@ -26,6 +26,7 @@ from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import Expr, ceil_divide, round_up
 
 GAIN = 1.3  # What the estimate must promise, since a sparse product fuses with nothing.
+MOST_WEIGHTS = 1 << 28  # Making the lists can take 24 bytes for each for a moment, and their places are int32s.
 RIVALS = 6  # The tiles that tuning may try.
 
 Densities = Mapping[tuple[int, int], float]
@@ -41,7 +42,7 @@ def _matrix(layer: Layer) -> Array | None:
             return None
     elif weight.rank != 2 or type_of(layer.input).shape[:-2] != op.type.shape[:-2]:
         return None
-    return weight.reshape(weight.shape[:2])
+    return weight.reshape(weight.shape[:2]) if int(weight.size) <= MOST_WEIGHTS else None
 
 
 def _densities(matrix: Array, hints: Mapping[ir.Value, Densities]) -> Densities:

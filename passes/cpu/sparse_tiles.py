@@ -15,7 +15,8 @@ LIST_END = 16.0  # A list's last step is mispredicted.
 STARTING = 6000.0  # A kernel of its own, and one for what would have been its epilogue.
 COPY, TRANSPOSE = 2.0, 5.0  # For each vector of the input and of the result.
 SHARED_LINE = 30.0  # For each line of the result, if threads share its rows.
-L1_BYTES, L2_LINE, FAR_LINE = 36 << 10, 1.25, 4.0  # Rows of more bytes than these cost that for each line.
+L1_BYTES = 36 << 10  # A tile's rows stay in the first cache up to this size.
+L2_LINE, FAR_LINE = 1.25, 4.0  # For each line of larger ones: up to a third of the L2 cache, and beyond.
 MOST_PRODUCTS = 128  # In one step of the loop, to keep the code small.
 CHAINS = 8  # Independent sums that keep two multiply-add units busy.
 
