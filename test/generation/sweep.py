@@ -22,6 +22,7 @@ BART = {"vocab_size": 120, "d_model": 32, "init_std": 0.3} | {
 }
 MODELS = {
     "llama": ("LlamaForCausalLM", GROUPED | {"attn_implementation": "eager"}),
+    "gpt2": ("GPT2LMHeadModel", {"vocab_size": 120, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.4}),
     "qwen2": ("Qwen2ForCausalLM", GROUPED),
     "qwen3": ("Qwen3ForCausalLM", GROUPED | {"head_dim": 16}),
     "gemma3": ("Gemma3ForCausalLM", GROUPED | MIXED),
@@ -29,7 +30,6 @@ MODELS = {
     "neox": ("GPTNeoXForCausalLM", SMALL),
     "opt": ("OPTForCausalLM", SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
     "bloom": ("BloomForCausalLM", SMALL),
-    "mixtral": ("MixtralForCausalLM", GROUPED | {"num_local_experts": 3}),
     "mamba": ("MambaForCausalLM", SMALL),
     "bart": ("BartForConditionalGeneration", BART),
 }

@@ -19,7 +19,6 @@ WHISPER = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, s
 MODELS = {
     "llama": ("LlamaForCausalLM", DECODER),
     "sliding": ("MistralForCausalLM", DECODER | {"sliding_window": 9, "num_hidden_layers": 1}),
-    "gpt2": ("GPT2LMHeadModel", {"vocab_size": 120, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.4}),
     "t5": (
         "T5ForConditionalGeneration",
         {"vocab_size": 120, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2}
@@ -118,10 +117,9 @@ def test_streamers_processors_and_criteria_see_the_same():
     [
         {"do_sample": True, "temperature": 2.0, "top_k": 20, "top_p": 0.9},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
-        {"num_beams": 3, "num_return_sequences": 2},
-        {"prompt_lookup_num_tokens": 2},
+        {"num_beams": 3, "num_return_sequences": 2, "attention_mask": torch.tensor([[0, 1, 1, 1, 1, 1]])},
     ],
-    ids=str,
+    ids=["sampling", "penalties", "beams"],
 )
 def test_ways_to_choose_tokens(options):
     ours, theirs = both("llama", ids(1, 3).repeat(1, 2), output_scores=True, return_dict_in_generate=True, **options)

@@ -86,7 +86,7 @@ class Steps:
     """Calls that add tokens to one cache's room."""
 
     def __init__(self, decoder: Decoder, name: str, cache: Any, room: Room, encoded: Any) -> None:
-        self._decoder, self._name, self._cache, self.room, self._encoded = decoder, name, cache, room, encoded
+        self._decoder, self._name, self.cache, self.room, self._encoded = decoder, name, cache, room, encoded
 
     def take(self, step: Any, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The step's result, or `NOT_COVERED`."""
@@ -101,4 +101,4 @@ class Steps:
 
     def show(self) -> None:
         """Until then, the cache itself is as it was."""
-        self.room.show(self._cache)
+        self.room.show(self.cache)

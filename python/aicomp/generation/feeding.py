@@ -40,7 +40,9 @@ class Feeder:
 
     def feed(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
         """The logits after one more token of each sequence, and perhaps their argmax."""
-        if self._may_step and not (self._steps and self._steps.room.has_space(1)):
+        steps = self._steps
+        is_ready = steps and steps.room.has_space(1) and (not self._is_watched or steps.room.is_behind(steps.cache))
+        if self._may_step and not is_ready:
             self._start(tokens)
         if self._steps:
             if tokens is not self._best:

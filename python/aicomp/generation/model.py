@@ -48,7 +48,8 @@ class GeneratingModule(CompiledModule):
     def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._aicomp.model
         encoder = model.get_encoder(*args, **kwargs)
-        return self._decoder.encoder(encoder) if model.config.is_encoder_decoder else encoder
+        is_part = model.config.is_encoder_decoder and not is_dynamo_compiling()
+        return self._decoder.encoder(encoder) if is_part else encoder
 
     def _sample(
         self,
