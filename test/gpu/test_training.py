@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aicomp
+from aicomp.frontend.capture.backward import RULES
 from aicomp.target import CudaTarget
 from gpu.emulator.device import assemble, emulated
 
@@ -38,3 +39,19 @@ def test_gradients(build):
     assert len(programs) >= 2
     for program in programs:
         assemble(program.code, "sm_90a")
+
+
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_rules_for_the_gradients_of_fused_attention(kind):
+    operands = query, key, value = [torch.randn(2, 2, 3, 4, requires_grad=True) for _ in range(3)]
+    with torch.enable_grad():
+        result, totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, is_causal=True)
+    gradient, operator = (
+        torch.randn_like(result),
+        getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention_backward"),
+    )
+    totals = {"flash": totals, "efficient": F.pad(totals, (0, 29)), "cudnn": totals[..., None]}[kind]
+    named = {"query": query, "key": key, "value": value, "out": result, "logsumexp": totals, "is_causal": True}
+    named |= {"grad_out": gradient, "grad_out_": gradient, "grad_input_mask": [True, True, True, False]}
+    arguments = [named.get(item.name) for item in operator.default._schema.arguments if not item.kwarg_only]
+    torch.testing.assert_close(RULES[operator.default](*arguments)[:3], torch.autograd.grad(result, operands, gradient))

@@ -25,13 +25,13 @@ class StageError(RuntimeError):
 
 
 class Note(NamedTuple):
-    """Going down, `count` is the samples that follow, and 0 ends the stream. Going up, 0 asks for that end."""
+    """Going down, `samples` is how many follow, and 0 ends the stream. Going up, 0 asks for that end."""
 
-    count: int
+    samples: int
     failure: str = ""
 
     def encode(self) -> Tensor:
-        text = f"{self.count} {self.failure}".encode(errors="replace")[:_NOTE_BYTES].ljust(_NOTE_BYTES)
+        text = f"{self.samples} {self.failure}".encode(errors="replace")[:_NOTE_BYTES].ljust(_NOTE_BYTES)
         return torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
     @classmethod
@@ -91,12 +91,12 @@ class Inbox:
     def __iter__(self) -> Iterator[tuple[int, list[Tensor]]]:
         link = self._link
         with link.watched():
-            while (note := _heard(*link.expect(_DOWN))).count:
+            while (note := _heard(*link.expect(_DOWN))).samples:
                 tensors = [torch.empty(shape, dtype=dtype, device=link.device) for shape, dtype in self._layouts]
-                works = [dist.irecv(tensor, link.peer, link.group, _DATA) for tensor in tensors]
+                works: list[Any] = [dist.irecv(tensor, link.peer, link.group, _DATA) for tensor in tensors]
                 for work in [*works, link.tell(Note(int(self.wants_more)), _UP)]:
                     work.wait()
-                yield note.count, tensors
+                yield note.samples, tensors
         self.failure = note.failure
 
     def close(self, failure: str) -> None:
@@ -118,7 +118,7 @@ class Outbox:
             works = [link.tell(header, _DOWN)]
             works += [dist.isend(tensor.to(link.device), link.peer, link.group, _DATA) for tensor in tensors]
             self._pending.append((works, link.expect(_UP)))
-        return len(self._pending) <= _IN_FLIGHT or bool(self._finish_oldest().count)
+        return len(self._pending) <= _IN_FLIGHT or bool(self._finish_oldest().samples)
 
     def close(self, failure: str) -> str:
         """Gives the failure that ended the stream, if there was one."""

@@ -46,9 +46,10 @@ def _attention(
 
 def _flash_attention(*arguments: Any, scale: float | None = None) -> Any:
     """This and the next two are a GPU's."""
-    dropout, is_causal = arguments[10:12]
-    is_square = arguments[1].shape[2] == arguments[2].shape[2]  # Otherwise its causal mask starts from the last token.
-    return _attention(*arguments[:6], dropout, is_causal, scale=scale) if is_square or not is_causal else NotImplemented
+    gradient, query, key, value, result, totals, *_, dropout, is_causal, _, _ = arguments
+    if is_causal and query.shape[2] != key.shape[2]:  # Its mask would start from the last token.
+        return NotImplemented
+    return _attention(gradient, query, key, value, result, totals, dropout, is_causal, scale=scale)
 
 
 def _efficient_attention(*arguments: Any, scale: float | None = None) -> Any:
@@ -61,8 +62,9 @@ def _efficient_attention(*arguments: Any, scale: float | None = None) -> Any:
 
 
 def _cudnn_attention(*arguments: Any, scale: float | None = None) -> Any:
-    totals, (dropout, is_causal) = arguments[5].flatten(2), arguments[13:15]
-    return _attention(*arguments[:5], totals, dropout, is_causal, attn_mask=arguments[8], scale=scale)
+    gradient, query, key, value, result, totals, _, _, mask, *_, dropout, is_causal = arguments
+    tensors = gradient, query, key, value, result, totals.flatten(2)
+    return _attention(*tensors, dropout, is_causal, attn_mask=mask, scale=scale)
 
 
 def _trilinear(*arguments: Any) -> Any:

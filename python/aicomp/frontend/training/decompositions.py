@@ -75,5 +75,8 @@ def _max_pool_backward(gradient: Tensor, x: Tensor, *options: Any) -> Any:
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     norms = [aten._native_batch_norm_legit_functional, aten.native_batch_norm_backward]
-    ours = {aten.bernoulli.p: _bernoulli, aten.max_pool2d_with_indices_backward.default: _max_pool_backward}
+    ours: dict[Any, Any] = {
+        aten.bernoulli.p: _bernoulli,
+        aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+    }
     return get_decompositions(norms) | ours
