@@ -25,7 +25,7 @@ OPTIMISATIONS = {
     "blocked-layouts": "blocked channels and packed panels",
     "joint": "asking the tiler's cost model, as against fusing and laying out by rule and tiling afterwards",
     "prefetch": "fetching a contraction's next weights during its arithmetic",
-    "update-in-place": "writing a result over an input that is no longer needed",
+    "update-in-place": "writing a result over an intermediate that is no longer needed, or the input that it replaces",
     "share-memory": "reusing the workspace",
     "elide-barriers": "running independent kernels side by side",
 }
