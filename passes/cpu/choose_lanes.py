@@ -14,7 +14,7 @@ from mlir import ir
 
 from aicomp.dialects import scalar
 from aicomp.dialects.function import functions
-from aicomp.dialects.linalg import Generic, write_nest
+from aicomp.dialects.linalg import Generic, read_nest, write_nest
 from aicomp.dialects.nest import Nest, copy_nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, set_attributes, type_of
@@ -193,7 +193,7 @@ class Chooser:
         flow = self.flow
         sources: dict[ir.Value, Buffer | int] = dict(flow.fixed)
         copies: dict[tuple[ir.Value, int], ir.Value] = {}
-        rewritten = []
+        rewritten, lookups = [], self._prepared_tables()
         for generic in flow.generics:
             choice, inputs, moved = self.chosen[generic], list(generic.inputs), {}
             for load in generic.nest.loads:
@@ -225,6 +225,30 @@ class Chooser:
         for generic, moved, inputs in reversed(rewritten):
             nest = generic.nest.transform(moved.get)
             generic.replace(Nest(nest.type, tuple(map(type_of, inputs)), nest.body, nest.reduction), inputs, flow.sizes)
+        for (value, _), copy in copies.items():
+            if value in lookups:
+                self._share(value, read_nest(copy.owner.operation))
+
+    def _prepared_tables(self) -> set[ir.Value]:
+        """Those that a contraction reads, and anything else only by indices from data, as a tied embedding does."""
+        flow, tables = self.flow, set()
+        for value in flow.constants - flow.weights - flow.escaping:
+            reads = [
+                (load, reader.nest.factors and load in reader.nest.term_loads)
+                for reader in flow.consumers[value]
+                for load in reader.nest.loads
+                if reader.inputs[load.data.operand] == value
+            ]
+            others = [load for load, is_factor in reads if not is_factor]
+            if len(reads) - 1 == len(others) > 0 and all(load.args for load in others):
+                tables.add(value)
+        return tables
+
+    def _share(self, table: ir.Value, copy: Generic) -> None:
+        """Looking a few rows up in the packed copy is slower, and spares keeping the table twice."""
+        for part in reversed(copy.parts):
+            part.move_after(table.owner)
+        table.replace_all_uses_except(copy.result, copy.operation)
 
     def _copy(self, value: ir.Value, source: Buffer | int, axis: int) -> Generic:
         copy = write_nest(copy_nest(type_of(value)), [value], self.flow.sizes, lanes=axis)

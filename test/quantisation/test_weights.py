@@ -62,7 +62,7 @@ def test_tied_weights_are_prepared_as_bytes(error):
     model, ids = Tied(4096, 64).eval(), torch.randint(4096, (1, 1))
     fast = aicomp.compile(model, fallback=False, **INT8)
     assert 1e-3 < error(fast(ids), model(ids)) < 0.02
-    assert 4096 * 64 < prepared_bytes(fast) < 2.4 * 4096 * 64
+    assert 4096 * 64 < prepared_bytes(fast) < 1.4 * 4096 * 64
     with pytest.raises(IndexError):
         fast(ids + 4096)
 
