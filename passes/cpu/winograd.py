@@ -119,7 +119,7 @@ def _choose(op: Op, is_prepared: bool, hints: Sequence[int], lanes: int, decisio
     else:
         result, is_plain = other, op["window"] == (3, 3) and op["groups"] == 1
     is_plain = is_plain and op["strides"] == op["dilations"] == (1, 1) and source.dtype == DType.float32
-    if not is_plain or not all(size.is_constant for size in result.shape[1:]):
+    if not is_plain or not result.shape[1].is_constant:
         return None
     batch, filters, height, width = (size.evaluate(hints) for size in result.shape)
     channels = source.shape[1].evaluate(hints)
