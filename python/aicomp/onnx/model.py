@@ -123,7 +123,8 @@ class CompiledGraph(CompiledFunction):
 
         model: Any = self._aicomp.model
         deciding = self._values_deciding(inputs).get("deciding", "[]")
-        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True) as mode:
+        mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+        with outside_trace(), mode:  # The caller may have a dispatch mode of its own.
             try:
                 interpret(
                     model.digest, *_converted([list(inputs), list(model.weights)], Tensor, mode.from_tensor), deciding
