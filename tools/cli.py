@@ -90,7 +90,7 @@ class _SavedSession:
             if "shape" in argument:
                 declared.append(port := Port(name, argument["dtype"], _named_shape(name, argument)))
                 pairs = zip(port.shape, first.get(name, {}).get("shape", ()), strict=False)
-                sizes |= {size: 2 for size in size_names([port])} | {size: n for size, n in pairs if type(n) is int}
+                sizes |= dict.fromkeys(size_names([port]), 2) | {size: n for size, n in pairs if type(n) is int}
         declared = with_inputs(declared, options.input)
         self.ports = [port.sized(sizes | parse_sizes(options.size, declared)) for port in declared]
 
