@@ -38,6 +38,7 @@ UNPACKING = 0.6  # Some of the shifts and conversions that make a factor run bes
 DOT_FORM = 1.4  # With lanes along the reduction, both factors stream from the L2 cache.
 MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
 ALIASED_ROWS = 8  # Rows a multiple of 4 KiB apart fall into one set of the L1 cache, which has at least 8 ways.
+MATVEC_ROWS = 4  # More would share only the vector, which is in the L1 cache, and measure slower.
 SCATTERED_ROWS = 8  # Rows at uneven distances take an address register each.
 STENCIL_ROWS, STENCIL_WORK = 4, 30  # With more cycles of arithmetic than that, the loads hardly matter.
 LIGHT_ACCUMULATORS = 8  # Enough to hide the latency, where there is no reuse to be had from more.
@@ -245,13 +246,15 @@ class Vectorised:
         return {max(rows): STENCIL_ROWS} if rows and work(self.nest.body) < STENCIL_WORK else {}
 
     def _heights(self, axis: int) -> range:
-        nest, most = self.nest, MAX_ROWS
+        nest = self.nest
+        is_matvec = self.reduces_lanes and nest.factors and sum(size != 1 for size in nest.type.shape) == 1
+        most = MATVEC_ROWS if is_matvec else MAX_ROWS
         for load in nest.term_loads:
             source = nest.operands[load.data.operand]
             if axis in nest.axes_of(load) and source.rank == 2 and source.shape[1] * source.dtype.bytes % 4096 == 0:
-                most = ALIASED_ROWS
+                most = min(most, ALIASED_ROWS)
             if nest.factors and _is_scattered(load, nest.loops[axis]):
-                most = SCATTERED_ROWS
+                most = min(most, SCATTERED_ROWS)
         return range(1, 1 + min(most, int(nest.extents[axis]) if nest.extents[axis].is_constant else ALIASED_ROWS))
 
 
