@@ -24,12 +24,11 @@ from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import CACHE_SIZE, product
-from aicomp.target import CpuTarget
+from aicomp.target import PACKING_LIMIT, CpuTarget
 
 TRANSPOSE = 6.0  # Cycles for each vector of a copy that changes the contiguous axis.
 PACKING = 0.03  # A second copy of a weight has to gain this share of its contraction's time.
 STRIDED = 0.3  # What a contraction loses when each step of its innermost loop is to a distant line.
-PACKING_LIMIT = 1 << 30  # Bytes of weights past which matrices are never held twice.
 WEIGHT_RATE = 6.0  # Bytes per cycle that one core draws from memory.
 REUSE = 24  # Rows that must share a panel of an input for packing it on each call to pay.
 RIVAL = 1.3  # A choice that costs more than this times the best is not worth measuring.

@@ -10,6 +10,7 @@ from aicomp.dtypes import DType
 from aicomp.errors import CompileError
 
 KIB = 1024
+PACKING_LIMIT = 1 << 30  # Bytes of weights past which matrices are never held twice.
 
 
 class DotProduct(Enum):
