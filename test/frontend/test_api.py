@@ -185,3 +185,12 @@ def test_lower_runs_nothing():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError, aicomp.CompileError), match=message):
         mistake()
+
+
+def test_tracing_leaves_later_exports_working():
+    from aicomp.frontend.capture import fakes
+
+    fakes._composite_operators.cache_clear()
+    with fakes.eager_definitions():
+        fakes._composite_operators()
+    assert torch.ops.aten._upsample_nearest_exact1d.default in fakes._composite_operators()

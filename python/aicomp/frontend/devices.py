@@ -29,10 +29,6 @@ class Device:
     allocate: Allocate
     large_allocator: Callable[[], Allocate]  # Gives one for a graph's results of `LARGE_BYTES` or more.
 
-    @property
-    def allocate_large(self) -> Allocate:
-        return self.large_allocator()
-
 
 @cache
 def device_for(device: torch.device) -> Device:

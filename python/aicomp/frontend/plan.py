@@ -44,7 +44,7 @@ class Plan:
             device = devices(part.device)
             scope[f"part{number}"] = launcher
             scope[f"context{number}"], scope[f"allocate{number}"] = device.context, device.allocate
-            scope[f"allocate_large{number}"] = device.allocate_large
+            scope[f"allocate_large{number}"] = device.large_allocator()
             if not part.program.prepared_from:
                 scope[f"run{number}"] = launcher.entry(())
         exec(compile(self.source, "<aicomp plan>", "exec"), scope)

@@ -20,10 +20,10 @@ from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend.devices import device_for
 from aicomp.onnx import control, elementwise, layers, reductions, shapes, windows  # noqa: F401 (they fill the table)
 from aicomp.onnx.registry import DTYPES, OPERATORS, Condition, Known, Operator, dtype_of, require
+from aicomp.target import PACKING_LIMIT
 from onnx import AttributeProto, numpy_helper
 
 OLDEST_OPSET = 7  # Before it, operators broadcast by other rules.
-PACKING_LIMIT = 1 << 30  # As in passes/cpu/choose_lanes.py, which a model that is in the disk cache need not import.
 _MOST_EXPANSIONS = 8  # ONNX's functions call each other a few levels deep.
 
 
@@ -216,7 +216,7 @@ class _Reader:
             mapped = np.memmap(os.path.join(self.folder, place.location), np.uint8, "c", place.offset or 0, size)
             source = torch.frombuffer(mapped, dtype=dtype).view(shape)
         strides = (1, shape[0]) if by_columns and len(shape) == 2 else torch.empty(shape, device="meta").stride()
-        return device_for(source.device).allocate_large(shape, strides, dtype).copy_(source)
+        return device_for(source.device).large_allocator()(shape, strides, dtype).copy_(source)
 
 
 def _kept_by_columns(graph: Any) -> set[str]:

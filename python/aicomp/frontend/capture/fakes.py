@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace as _composite_operators
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
@@ -45,6 +46,7 @@ def eager_definitions() -> Iterator[None]:
     """Symbolic sizes need PyTorch's Python dispatcher, but some of its definitions differ from eager's: dropout in
     eval mode copies its input, and resizing picks other pixels. Those are set aside."""
     replaced = {operator: dict(operator.py_kernels) for operator in _redefined()}
+    knew_composites = _composite_operators.cache_info().currsize
     try:
         for operator in replaced:
             for key in _EARLY_KEYS:
@@ -58,6 +60,8 @@ def eager_definitions() -> Iterator[None]:
             operator.py_kernels.clear()
             operator.py_kernels.update(kernels)
             operator._dispatch_cache.clear()
+        if not knew_composites:  # A list made meanwhile lacks those, and would break a later `torch.export`.
+            _composite_operators.cache_clear()
 
 
 @cache

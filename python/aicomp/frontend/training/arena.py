@@ -48,7 +48,7 @@ class Arena:
         if count * dtype.itemsize < LEAST or 0 in sizes:
             return _CPU.allocate(sizes, strides, dtype)
         if (lease := self.lend(count * dtype.itemsize)) is None:
-            return _CPU.allocate_large(sizes, strides, dtype)
+            return _CPU.large_allocator()(sizes, strides, dtype)
         tensor = torch.frombuffer(lease.owner, dtype=dtype)
         return tensor.as_strided_(sizes, strides)
 
