@@ -82,12 +82,13 @@ def report(bits, runs, options):
     rates = {engine: [statistics.median(r[engine][part] for r in rounds) for part in (0, 1)] for engine in runs}
     for engine, (prefill, decode) in rates.items():
         print(f"{bits:2} bits  {engine:14} prefill {prefill:7.0f}  decode {decode:6.1f} tokens/s", flush=True)
+    if bits == 32 and {"aicomp", "eager"} <= runs.keys():
+        print(f"         aicomp gives eager's tokens: {torch.equal(rounds[0]['aicomp'][2], rounds[0]['eager'][2])}")
     if bits == 32 and "aicomp" in runs:
-        bandwidth, size = memory_bandwidth(), sum(weight.nbytes for weight in load(options.model, 32).parameters())
-        share = size * rates["aicomp"][1] / options.batch / bandwidth
-        print(f"         aicomp reads the weights at {share:.0%} of {bandwidth / 1e9:.1f} GB/s")
-        if "eager" in runs:
-            print(f"         and gives eager's tokens: {torch.equal(rounds[0]['aicomp'][2], rounds[0]['eager'][2])}")
+        size = sum(weight.nbytes for weight in load(options.model, bits).parameters())
+        measure = memory_bandwidth.__wrapped__  # It drifts on a shared machine, so it is measured beside each run.
+        shares = [size * runs["aicomp"]()[1] / options.batch / measure() for _ in range(ROUNDS)]
+        print(f"         aicomp reads the weights at {statistics.median(shares):.0%} of the memory's bandwidth")
 
 
 def build_large():
