@@ -17,7 +17,7 @@ from aicomp.dialects.function import functions
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, IndexMap, Tensor, get_attribute, set_attributes
-from aicomp.passes.cpu.vectors import NO_LANES, follows_axis, inner_axes, lane_count, lane_stride
+from aicomp.passes.cpu.costs.vectors import NO_LANES, follows_axis, inner_axes, lane_count, lane_stride
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import CACHE_SIZE, ZERO, Quotient, Shape, ceil_divide, expr, round_up

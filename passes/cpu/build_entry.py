@@ -14,8 +14,8 @@ from aicomp.dialects.body import constant_value, create
 from aicomp.dialects.control import CONTROL
 from aicomp.dialects.function import operations, size_arguments
 from aicomp.dialects.types import from_attribute, get_attribute, set_attributes, to_size
-from aicomp.passes.cpu.emitter import Emitter
-from aicomp.passes.cpu.teamwork import MEET, PAGE, SCRATCH_PAGES
+from aicomp.passes.cpu.codegen.emitter import Emitter
+from aicomp.passes.cpu.codegen.teamwork import MEET, PAGE, SCRATCH_PAGES
 from aicomp.passes.lower.calls import arguments, entry_points, in_order, kernel_functions, steps_in
 from aicomp.passes.lower.plan_memory import ALIGNMENT
 from aicomp.passes.registry import cpu_target_of, define_pass

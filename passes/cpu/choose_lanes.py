@@ -18,8 +18,8 @@ from aicomp.dialects.linalg import Generic, read_nest, write_nest
 from aicomp.dialects.nest import Nest, copy_nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, set_attributes, type_of
-from aicomp.passes.cpu.register_tiles import GATHER, Vectorised, best_tiles, shuffle_cycles
-from aicomp.passes.cpu.vectors import NO_LANES, follows_axis, lane_count, lane_pattern, lane_stride, minor_axis
+from aicomp.passes.cpu.costs.register_tiles import GATHER, Vectorised, best_tiles, shuffle_cycles
+from aicomp.passes.cpu.costs.vectors import NO_LANES, follows_axis, lane_count, lane_pattern, lane_stride, minor_axis
 from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled

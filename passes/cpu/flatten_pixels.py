@@ -23,8 +23,8 @@ from aicomp.dialects.nest import Nest, Reduction, loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Tensor, loop_index, symbol_count
 from aicomp.passes.cpu.choose_lanes import TRANSPOSE
-from aicomp.passes.cpu.register_tiles import Vectorised, best_tiles
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.costs.register_tiles import Vectorised, best_tiles
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.fuse_elementwise import fuse_elementwise

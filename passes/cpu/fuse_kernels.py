@@ -23,10 +23,10 @@ from aicomp.dialects.function import functions, operations
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import copy_nest
 from aicomp.dialects.types import set_attributes
-from aicomp.passes.cpu.kernel_cost import ACTIVATION, WEIGHT, Schedule, best_schedules
-from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.passes.cpu.spans import Stage
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.costs.kernel_cost import ACTIVATION, WEIGHT, Schedule, best_schedules
+from aicomp.passes.cpu.costs.register_tiles import Vectorised
+from aicomp.passes.cpu.costs.spans import Stage
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.outline_kernels import layout_of

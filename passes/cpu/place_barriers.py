@@ -8,7 +8,7 @@ No wave spans two blocks. The load of a condition is a wave of its own, so all t
 from mlir import ir
 
 from aicomp.dialects.types import set_attributes
-from aicomp.passes.cpu.task_writer import Tasks
+from aicomp.passes.cpu.codegen.task_writer import Tasks
 from aicomp.passes.lower.calls import calls_in, entry_points, kernel_functions, steps_in
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled

@@ -11,8 +11,8 @@ from mlir import ir
 from aicomp.dialects.function import functions, input_ports, size_arguments
 from aicomp.dialects.linalg import Generic, read_nests
 from aicomp.dialects.types import get_attribute, set_attributes, type_of
-from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.passes.cpu.spans import Stage, row_unit
+from aicomp.passes.cpu.costs.register_tiles import Vectorised
+from aicomp.passes.cpu.costs.spans import Stage, row_unit
 from aicomp.passes.lower.regions import body_of, regions
 from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.target import CpuTarget

@@ -15,7 +15,7 @@ from aicomp.dialects.function import functions, input_ports, size_hints
 from aicomp.dialects.graph import Op, producer
 from aicomp.dialects.types import get_attribute, set_attributes, type_of
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.sparse_tiles import Product, Tile, ranked_tiles
+from aicomp.passes.cpu.costs.sparse_tiles import Product, Tile, ranked_tiles
 from aicomp.passes.decisions import Decisions
 from aicomp.passes.graph.graph_cse import graph_cse
 from aicomp.passes.graph.graph_dce import graph_dce

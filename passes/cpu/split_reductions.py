@@ -11,7 +11,7 @@ from aicomp.dialects.function import functions
 from aicomp.dialects.linalg import Generic, write_nest
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.types import Tensor, loop_index
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.symbolic import Expr, ceil_divide, expr, product

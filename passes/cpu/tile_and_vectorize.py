@@ -26,13 +26,13 @@ from aicomp.dialects.function import size_arguments, size_hints
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.types import Buffer, element_type, set_attributes
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.emitter import Emitter, flat_memref
-from aicomp.passes.cpu.external_kernels import drop_tensor_declarations, write_external_call
-from aicomp.passes.cpu.line_kernels import LINE_KERNELS, line_task_count, write_line_task
-from aicomp.passes.cpu.sparse_kernel import SparseTask
-from aicomp.passes.cpu.task_writer import Memory, Tasks, first_stream, write_task
-from aicomp.passes.cpu.teamwork import Team, is_shared
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
+from aicomp.passes.cpu.codegen.external_kernels import drop_tensor_declarations, write_external_call
+from aicomp.passes.cpu.codegen.line_kernels import LINE_KERNELS, line_task_count, write_line_task
+from aicomp.passes.cpu.codegen.sparse_kernel import SparseTask
+from aicomp.passes.cpu.codegen.task_writer import Memory, Tasks, first_stream, write_task
+from aicomp.passes.cpu.codegen.teamwork import Team, is_shared
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass

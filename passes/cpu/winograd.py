@@ -25,8 +25,8 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import loop_index, tensor, type_of
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.choose_lanes import WEIGHT_RATE
-from aicomp.passes.cpu.kernel_cost import MEMORY_RATE
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.costs.kernel_cost import MEMORY_RATE
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.decisions import Decisions
 from aicomp.passes.lower.graph_to_linalg import Source
 from aicomp.passes.lower.work import SIMPLE

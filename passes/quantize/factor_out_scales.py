@@ -215,5 +215,9 @@ def factor_out_scales(module: ir.Operation) -> None:
     kept: set[ir.Value] = set()
     rule = partial(_factor_out, module=module, steady=steady(), kept=kept)
     rewrite(module, [pattern("matmul", "conv")(rule)], revisit=False)
-    rewrite(module, [pattern("dequantize")(partial(_expand, kept=kept, is_asked=bool(get_attribute(module, "weights"))))], revisit=False)
+    rewrite(
+        module,
+        [pattern("dequantize")(partial(_expand, kept=kept, is_asked=bool(get_attribute(module, "weights"))))],
+        revisit=False,
+    )
     graph_dce(module)

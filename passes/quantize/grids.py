@@ -20,7 +20,11 @@ class Grid(NamedTuple):
 
     def quantize(self, values: Array, dtype: DType) -> Array:
         known = graph.producer(self.scale.value, "full")
-        operands = values.wide, number(1 / known["value"], DType.float32) if known else 1 / self.scale.maximum(LEAST_SCALE), self.zero.wide
+        operands = (
+            values.wide,
+            number(1 / known["value"], DType.float32) if known else 1 / self.scale.maximum(LEAST_SCALE),
+            self.zero.wide,
+        )
         return Array(graph.quantize(*[operand.value for operand in operands], self.least, self.greatest, dtype))
 
     def dequantize(self, steps: Array, dtype: DType) -> Array:

@@ -5,7 +5,7 @@ from torch.nn.utils import prune
 
 import aicomp
 from aicomp.passes.cpu import skip_zeros
-from aicomp.passes.cpu.sparse_tiles import Tile
+from aicomp.passes.cpu.costs.sparse_tiles import Tile
 
 
 def mask(outputs, inputs, block, kept=0.1):

@@ -11,13 +11,13 @@ from mlir import ir
 from torch import Tensor, fx
 
 from aicomp.dialects import control, types
+from aicomp.dialects.array import Array, full
 from aicomp.dialects.context import new_context, source_location
 from aicomp.dialects.function import Port, build_module
 from aicomp.dtypes import DType
 from aicomp.errors import CompileError
 from aicomp.frontend.report import user_line
 from aicomp.importer import ops  # noqa: F401 (it fills the table)
-from aicomp.importer.array import Array, full
 from aicomp.importer.checks import add_checks, may_fail
 from aicomp.importer.registry import CONVERTERS, Call, dtype_of, require
 from aicomp.importer.sizes import Sizes

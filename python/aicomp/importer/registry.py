@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from aicomp.dialects.array import Array
 from aicomp.dtypes import DType
 from aicomp.errors import UnsupportedError
-from aicomp.importer.array import Array
 from aicomp.importer.sizes import Sizes
 from aicomp.symbolic import Shape
 

@@ -8,9 +8,9 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
+from aicomp.dialects.array import Array, number
 from aicomp.dtypes import DType
 from aicomp.errors import UnsupportedError
-from aicomp.importer.array import Array, number
 from aicomp.symbolic import Expr, Shape, Size, ceil_divide, expr, product, symbol
 
 TYPICAL_LENGTH = 48  # Three vectors. From here on, the best plan changes little.

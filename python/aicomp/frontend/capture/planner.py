@@ -230,8 +230,6 @@ class _Writer:
         except UnsupportedError as error:
             self.give_up(part, error)
             return
-        if isinstance(target, CpuTarget) and not target.runs_here:
-            raise CompileError(f"this processor cannot run code for {target.name}; aicomp.lower can still show it")
         options = self.planner.options
         if not isinstance(target, CpuTarget) and (options.tune or options.schedule):
             raise CompileError("tune and schedule work only on the CPU")

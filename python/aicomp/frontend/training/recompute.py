@@ -20,7 +20,7 @@ from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import retrace
 from aicomp.frontend.capture.views import SPLITS, is_view
 from aicomp.frontend.training.graphs import bytes_of, extract
-from aicomp.passes.cpu.kernel_cost import MEMORY_RATE
+from aicomp.passes.cpu.costs.kernel_cost import MEMORY_RATE
 from aicomp.passes.lower.estimate import estimate_cycles
 
 _LAST_RESORT = 1e15  # Cycles: more than any graph takes.

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from aicomp.dialects import graph
+from aicomp.dialects.array import Array, full, indices, number, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, full, indices, number, where
 from aicomp.importer.ops.reductions import log_sum_exp
 from aicomp.importer.registry import Call, Results, converts, require
 

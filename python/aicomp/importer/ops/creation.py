@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from aicomp.dialects.array import Array, Operand, full, indices, number, positions, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, Operand, full, indices, number, positions, where
 from aicomp.importer.registry import Call, converts
 from aicomp.symbolic import Expr, Size
 

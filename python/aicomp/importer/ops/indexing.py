@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from aicomp.dialects import elementwise, graph
+from aicomp.dialects.array import Array, Operand, common_shape, full, number, replace, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, Operand, common_shape, full, number, replace, where
 from aicomp.importer.ops.reductions import scan
 from aicomp.importer.registry import Call, converts, require
 from aicomp.symbolic import Expr

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from aicomp.dialects.array import Array, concatenate, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, concatenate, where
 from aicomp.importer.ops.attention import attend
 from aicomp.importer.ops.normalization import affine, normalize, softmax
 from aicomp.importer.registry import Call, Results, converts, require

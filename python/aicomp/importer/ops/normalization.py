@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from aicomp.dialects import graph
-from aicomp.importer.array import Array, where
+from aicomp.dialects.array import Array, where
 from aicomp.importer.ops.reductions import axes_of, moments
 from aicomp.importer.registry import Call, Results, converts, require
 from aicomp.symbolic import Size

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
+from aicomp.dialects.array import Array, Operand, full, number, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, Operand, full, number, where
 from aicomp.importer.registry import Call, converts, require
 
 _UNARY = (

@@ -5,8 +5,8 @@ from functools import partial, reduce
 from typing import Any
 
 from aicomp.dialects import graph
+from aicomp.dialects.array import Array, full, indices, positions, replace, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, full, indices, positions, replace, where
 from aicomp.importer.ops.convolution import per_axis
 from aicomp.importer.ops.indexing import scatter_into
 from aicomp.importer.registry import Call, Results, converts, require

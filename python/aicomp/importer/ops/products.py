@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aicomp.importer.array import Array, Operand, number
+from aicomp.dialects.array import Array, Operand, number
 from aicomp.importer.registry import Call, converts, require
 
 

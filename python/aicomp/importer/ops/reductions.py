@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from aicomp.dialects import graph
+from aicomp.dialects.array import Array, Operand, indices, number, positions, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, Operand, indices, number, positions, where
 from aicomp.importer.registry import Call, Results, converts, require
 from aicomp.symbolic import dense_strides, dot
 

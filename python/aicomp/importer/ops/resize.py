@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from aicomp.dialects.array import Array, number, positions
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, number, positions
 from aicomp.importer.registry import Call, converts, require
 from aicomp.symbolic import Expr
 

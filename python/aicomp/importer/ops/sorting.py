@@ -3,8 +3,8 @@
 from typing import Any
 
 from aicomp.dialects import graph
+from aicomp.dialects.array import Array, Operand, full, number, positions, replace, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, Operand, full, number, positions, replace, where
 from aicomp.importer.ops.reductions import first_position
 from aicomp.importer.registry import Call, Results, converts, require
 from aicomp.symbolic import Size

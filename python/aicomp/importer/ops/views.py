@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from aicomp.dialects.array import Array, concatenate, full, indices, offsets, positions, replace, where
 from aicomp.dtypes import DType
-from aicomp.importer.array import Array, concatenate, full, indices, offsets, positions, replace, where
 from aicomp.importer.registry import Call, converts, require
 from aicomp.symbolic import ONE, ZERO, Expr, Size, dot, expr
 

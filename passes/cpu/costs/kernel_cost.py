@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from aicomp.passes.cpu import spans
-from aicomp.passes.cpu.register_tiles import Tile, best_tiles
-from aicomp.passes.cpu.spans import Span, Stage
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.costs import spans
+from aicomp.passes.cpu.costs.register_tiles import Tile, best_tiles
+from aicomp.passes.cpu.costs.spans import Span, Stage
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.symbolic import CACHE_SIZE, Expr, Variable, ceil_divide, round_up
 
 ACTIVATION, WEIGHT = -1, -2  # The sources of an operand that is not a stage.

@@ -14,8 +14,8 @@ from mlir.dialects import arith
 from aicomp.dialects.body import create
 from aicomp.dialects.nest import Nest, loads_in
 from aicomp.dialects.scalar import Scalar, holds
-from aicomp.passes.cpu.emitter import Emitter
-from aicomp.passes.cpu.segments import UNBOUNDED, Block, NestSchedule, Range
+from aicomp.passes.cpu.codegen.emitter import Emitter
+from aicomp.passes.cpu.codegen.segments import UNBOUNDED, Block, NestSchedule, Range
 from aicomp.symbolic import ZERO, Expr, ceil_divide, expr, product, round_up
 
 LINE_BYTES = 64

@@ -17,10 +17,10 @@ from aicomp.dialects.graph import Op
 from aicomp.dialects.scalar import Scalar, holds
 from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.emitter import Emitter, Mask, flat_memref
-from aicomp.passes.cpu.sparse_tiles import Tile, part_count
-from aicomp.passes.cpu.task_writer import Memory
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.codegen.emitter import Emitter, Mask, flat_memref
+from aicomp.passes.cpu.codegen.task_writer import Memory
+from aicomp.passes.cpu.costs.sparse_tiles import Tile, part_count
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.symbolic import Expr, Size, ceil_divide, expr, round_up
 from aicomp.target import CpuTarget
 

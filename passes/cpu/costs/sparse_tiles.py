@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.symbolic import Expr, expr
 from aicomp.target import CpuTarget
 

@@ -20,7 +20,7 @@ from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import Nest, loads_in
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import get_attribute
-from aicomp.passes.cpu.vectors import NO_LANES, is_broadcast, lane_count, lane_pattern, minor_axis
+from aicomp.passes.cpu.costs.vectors import NO_LANES, is_broadcast, lane_count, lane_pattern, minor_axis
 from aicomp.passes.lower.work import SIMPLE, work
 from aicomp.symbolic import CACHE_SIZE, Expr, Variable
 from aicomp.target import CpuTarget, DotProduct

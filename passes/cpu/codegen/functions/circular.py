@@ -4,7 +4,7 @@ import math
 
 from aicomp.dialects.elementwise import maximum, minimum
 from aicomp.dialects.scalar import Scalar, apply, fma, select
-from aicomp.passes.cpu.functions.series import F32, I32, ROUNDER, polynomial, reduce_by, to_float32, with_sign
+from aicomp.passes.cpu.codegen.functions.series import F32, I32, ROUNDER, polynomial, reduce_by, to_float32, with_sign
 
 REACH = 1e5  # Three float32s of pi reduce an angle up to this size.
 

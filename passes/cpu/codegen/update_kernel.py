@@ -10,9 +10,9 @@ from aicomp.dialects.body import create
 from aicomp.dialects.graph import Op, broadcast_index
 from aicomp.dialects.scalar import TRUE, Scalar, holds
 from aicomp.dialects.types import compose, type_of
-from aicomp.passes.cpu.emitter import Emitter, Mask, is_vector
-from aicomp.passes.cpu.segments import UNBOUNDED
-from aicomp.passes.cpu.task_writer import Memory
+from aicomp.passes.cpu.codegen.emitter import Emitter, Mask, is_vector
+from aicomp.passes.cpu.codegen.segments import UNBOUNDED
+from aicomp.passes.cpu.codegen.task_writer import Memory
 from aicomp.symbolic import ZERO, Shape, ceil_divide
 
 

@@ -22,9 +22,9 @@ from aicomp.dialects.nest import loads_in
 from aicomp.dialects.scalar import FALSE, TRUE, Scalar
 from aicomp.dialects.types import element_type, to_attribute
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.approximations import storage_dtype
-from aicomp.passes.cpu.dot_products import accumulate
-from aicomp.passes.cpu.vectors import lane_pattern
+from aicomp.passes.cpu.codegen.approximations import storage_dtype
+from aicomp.passes.cpu.codegen.dot_products import accumulate
+from aicomp.passes.cpu.costs.vectors import lane_pattern
 from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Size, Variable, expr
 from aicomp.target import DotProduct
 

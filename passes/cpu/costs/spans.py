@@ -14,8 +14,8 @@ import numpy as np
 
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar
-from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.passes.cpu.vectors import lane_count
+from aicomp.passes.cpu.costs.register_tiles import Vectorised
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, round_up
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from aicomp.dialects.scalar import Scalar, apply, fma, select
-from aicomp.passes.cpu.functions.series import (
+from aicomp.passes.cpu.codegen.functions.series import (
     F32,
     F64,
     I32,

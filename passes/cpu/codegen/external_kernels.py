@@ -10,7 +10,7 @@ from aicomp.dialects.body import constant_value
 from aicomp.dialects.function import operations
 from aicomp.dialects.types import get_attribute, to_size, type_of
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.emitter import Emitter
+from aicomp.passes.cpu.codegen.emitter import Emitter
 from aicomp.runtime.program import Status
 from aicomp.symbolic import dense_strides
 

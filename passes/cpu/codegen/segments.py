@@ -7,7 +7,7 @@ from mlir import ir
 from aicomp.dialects import scalar
 from aicomp.dialects.body import create
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.emitter import Emitter
+from aicomp.passes.cpu.codegen.emitter import Emitter
 from aicomp.symbolic import ONE, Expr, ceil_divide, expr
 
 UNBOUNDED = expr(1 << 62)  # The extent of a variable of which we know only that it is not negative.

@@ -10,8 +10,8 @@ from mlir.dialects import arith, func, memref, scf
 
 from aicomp.dialects import scalar
 from aicomp.dialects.linalg import Generic
-from aicomp.passes.cpu.emitter import Emitter
-from aicomp.passes.cpu.segments import UNBOUNDED, Range
+from aicomp.passes.cpu.codegen.emitter import Emitter
+from aicomp.passes.cpu.codegen.segments import UNBOUNDED, Range
 from aicomp.symbolic import Expr, ceil_divide
 
 MEET = "meet"  # (status, members): a barrier, which build-entry defines.

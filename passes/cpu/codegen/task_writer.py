@@ -11,15 +11,15 @@ from aicomp.dialects.context import IRError
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, Tensor
-from aicomp.passes.cpu import spans
 from aicomp.passes.cpu.assign_layouts import Arrangement
-from aicomp.passes.cpu.emitter import Emitter, flat_memref
-from aicomp.passes.cpu.nest_writer import NestWriter
-from aicomp.passes.cpu.register_tiles import Vectorised
-from aicomp.passes.cpu.segments import UNBOUNDED, NestSchedule, Range, static_range
-from aicomp.passes.cpu.spans import Span, Stage
-from aicomp.passes.cpu.teamwork import Team
-from aicomp.passes.cpu.vectors import NO_LANES
+from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
+from aicomp.passes.cpu.codegen.nest_writer import NestWriter
+from aicomp.passes.cpu.codegen.segments import UNBOUNDED, NestSchedule, Range, static_range
+from aicomp.passes.cpu.codegen.teamwork import Team
+from aicomp.passes.cpu.costs import spans
+from aicomp.passes.cpu.costs.register_tiles import Vectorised
+from aicomp.passes.cpu.costs.spans import Span, Stage
+from aicomp.passes.cpu.costs.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack
 from aicomp.symbolic import ZERO, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, unflatten
 from aicomp.target import CpuTarget

@@ -9,11 +9,11 @@ from mlir import ir
 from aicomp.dialects import elementwise, scalar
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import TRUE, Scalar, holds
-from aicomp.passes.cpu import approximations
-from aicomp.passes.cpu.emitter import Emitter, Mask
-from aicomp.passes.cpu.prefetch import find_streams
-from aicomp.passes.cpu.scaled_sums import FEW_ROWS, ScaledSum, find_scaled_sum
-from aicomp.passes.cpu.segments import Block, NestSchedule, Range, Segment, cut, static_range
+from aicomp.passes.cpu.codegen import approximations
+from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
+from aicomp.passes.cpu.codegen.prefetch import find_streams
+from aicomp.passes.cpu.codegen.scaled_sums import FEW_ROWS, ScaledSum, find_scaled_sum
+from aicomp.passes.cpu.codegen.segments import Block, NestSchedule, Range, Segment, cut, static_range
 from aicomp.symbolic import Expr, Variable, expr
 
 MAX_WINDOW = 8  # An innermost reduction this short is unrolled, and neighbouring outputs share its loads.

@@ -17,9 +17,9 @@ from aicomp.dialects.nest import indirect
 from aicomp.dialects.scalar import TRUE, Scalar, holds, select
 from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.emitter import Emitter, Mask
-from aicomp.passes.cpu.task_writer import Memory
-from aicomp.passes.cpu.update_kernel import write_update
+from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
+from aicomp.passes.cpu.codegen.task_writer import Memory
+from aicomp.passes.cpu.codegen.update_kernel import write_update
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ONE, ZERO, Expr, Shape, Size, ceil_divide, product, unflatten
 

@@ -3,7 +3,7 @@
 import math
 
 from aicomp.dialects.scalar import Scalar, apply, fma, select
-from aicomp.passes.cpu.functions.series import (
+from aicomp.passes.cpu.codegen.functions.series import (
     F32,
     F64,
     I64,

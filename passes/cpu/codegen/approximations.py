@@ -7,8 +7,8 @@ from aicomp.dialects import scalar
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import Scalar, is_nan, select
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.functions import circular, exponential, wide
-from aicomp.passes.cpu.functions.series import F32, F64, I32
+from aicomp.passes.cpu.codegen.functions import circular, exponential, wide
+from aicomp.passes.cpu.codegen.functions.series import F32, F64, I32
 from aicomp.symbolic import CACHE_SIZE
 
 _EXPONENTIAL = "exp exp2 expm1 log log2 log10 log1p erf erfc sinh cosh tanh asinh acosh atanh"

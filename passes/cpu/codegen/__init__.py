@@ -1,0 +1,1 @@
+"""The code generator that `tile-and-vectorize` drives. It decides nothing."""
