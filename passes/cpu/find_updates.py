@@ -74,7 +74,8 @@ class _Versions:
         if op.name == "scatter":
             earlier = self._within(op.input, window, whole)
             return earlier and Change(earlier.base, [*earlier.writes, Write(value, window, op)])
-        axis, start, writes = op["dim"], ZERO, []
+        axis, start = op["dim"], ZERO
+        writes: list[Write] = []
         for part in op.operands:
             index = type_of(part).index
             inner = compose(window, op.type.shape, (*index[:axis], index[axis] + start, *index[axis + 1 :]))

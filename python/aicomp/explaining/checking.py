@@ -106,7 +106,9 @@ def _locate(dispatcher: Dispatcher, frame: Frame, tolerance: float | None) -> tu
         return make_plan(traced, weights, options, False, examples=inputs)
 
     def run() -> Sequence[Any]:
-        own = [value.clone() if position in traced.written else value for position, value in enumerate(inputs)]
+        own: list[Any] = list(inputs)
+        for position in traced.written:
+            own[position] = own[position].clone()
         with _taken_back(None):
             runner = plan().link().bind([own[position] for position in weights])
             return runner(*[value for position, value in enumerate(own) if position not in weights])

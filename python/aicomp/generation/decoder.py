@@ -1,6 +1,6 @@
 """Chooses the code for a call of a model that is given a cache."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ class Decoder:
 
     def __init__(self, general: Dispatcher) -> None:
         self._general = general
-        self.model: Any = general.model
+        self.model = cast(nn.Module, general.model)
         self._prompt = self._compile(self.model, PromptDispatcher)
         self._step = self._compile(Step(self.model), StepDispatcher)
         self.greedy_step = self._compile(GreedyStep(self.model), StepDispatcher)

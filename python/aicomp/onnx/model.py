@@ -126,9 +126,8 @@ class CompiledGraph(CompiledFunction):
         mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
         with outside_trace(), mode:  # The caller may have a dispatch mode of its own.
             try:
-                interpret(
-                    model.digest, *_converted([list(inputs), list(model.weights)], Tensor, mode.from_tensor), deciding
-                )
+                given, weights = _converted([list(inputs), list(model.weights)], Tensor, mode.from_tensor)
+                interpret(model.digest, given, weights, deciding)
             except UnsupportedError:
                 return False
         return True

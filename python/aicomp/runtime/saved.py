@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -137,7 +137,7 @@ class SavedModel:
 
 def _address(array: np.ndarray) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # It is several times as quick.
+        return ctypes.addressof(ctypes.c_char.from_buffer(cast(Any, array)))  # It is several times as quick.
     except (TypeError, ValueError):  # The array is read-only or empty.
         return array.ctypes.data
 
