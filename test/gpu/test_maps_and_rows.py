@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from aicomp.frontend.replay import Replay
 from gpu.emulator.interpreter import DeviceAssertionError
 
 bfloat16 = torch.bfloat16
@@ -101,6 +102,7 @@ def test_gather_and_scatter(matches):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="an assertion ends the process's use of the GPU")
-def test_bad_index_asserts_before_it_reads(matches):
+def test_bad_index_asserts_before_it_reads(matches, monkeypatch):
+    monkeypatch.setattr(Replay, "around", lambda self, run, *_: run)  # A GPU asserts after the call has returned.
     with pytest.raises(DeviceAssertionError, match="index out of range"):
         matches(F.embedding, (torch.tensor([1, 10]), torch.randn(10, 16)))

@@ -116,7 +116,7 @@ def stage_spans(stages: Sequence[Stage], task: Sequence[Span]) -> list[list[Span
 def _union(first: Sequence[Span], second: Sequence[Span], shape: Shape, measure: Measure = at_most) -> list[Span]:
     def join(a: Span, b: Span, extent: Expr) -> Span:
         if not (distance := b.start - a.start).is_constant:
-            return whole(extent, measure)
+            return clip(_cover(a, b) or _cover(b, a) or _UNKNOWN, extent, measure)
         shift = distance.constant
         size = np.maximum(a.size, b.size + shift) - min(shift, 0)
         return clip(Span(a.start + min(shift, 0), size, np.gcd(np.gcd(a.step, b.step), shift)), extent, measure)
@@ -125,6 +125,15 @@ def _union(first: Sequence[Span], second: Sequence[Span], shape: Shape, measure:
 
 
 _UNKNOWN = Span(ZERO, math.inf, 0)
+
+
+def _cover(earlier: Span, later: Span) -> Span | None:
+    """Both, if one starts a bounded distance before the other, as when it is rounded out to whole blocks."""
+    distance = later.start - earlier.start
+    if not distance.is_nonnegative() or (most := distance.extreme(upper=True)) is None or not most.is_constant:
+        return None
+    unit = np.maximum(np.gcd(earlier.step, later.step), 1)
+    return earlier._replace(size=np.maximum(earlier.size, later.size + most.constant // unit * unit))
 
 
 def _span_of(position: Expr, loops: Sequence[Span], measure: Measure) -> Span:
