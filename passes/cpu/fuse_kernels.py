@@ -22,8 +22,8 @@ from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import functions, operations
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import copy_nest
-from aicomp.dialects.types import set_attributes
-from aicomp.passes.cpu.costs.kernel_cost import ACTIVATION, WEIGHT, Schedule, best_schedules
+from aicomp.dialects.types import set_attributes, type_of
+from aicomp.passes.cpu.costs.kernel_cost import ACTIVATION, HUGE_BYTES, WEIGHT, Schedule, best_schedules
 from aicomp.passes.cpu.costs.register_tiles import Vectorised
 from aicomp.passes.cpu.costs.spans import Stage
 from aicomp.passes.cpu.costs.vectors import lane_count
@@ -37,6 +37,8 @@ from aicomp.symbolic import ZERO, expr
 MAX_STAGES = 16  # Longer chains gain little, and fewer of them turn out equal.
 MAX_BETWEEN = 5  # Kernels between one and its post-dominator.
 BENEFIT_OF_DOUBT = 1.01  # The model does not see threads waiting for each other, which fusion also saves.
+SWELLING = 8  # The middle of an MLP or an inverted residual block grows less than this.
+WORTH_OF_ROOM = 2.0  # The time that may be spent to spare a tensor which could exhaust the memory.
 ALTERNATIVES, CLOSE_CALL = 8, 0.15  # For tuning: how many tiles to offer, and how near a fusion must be to a tie.
 PREFETCH_BYTES = 32 << 10  # Less than this is in before a prefetch would have paid.
 
@@ -103,13 +105,24 @@ class Fuser:
             return "a contraction ends a kernel"
         together = self._schedule(members)
         ratio = together[0].cycles / sum(part.schedules[0].cycles for part in parts)
-        gains = ratio <= BENEFIT_OF_DOUBT or not self.is_joint or "stage" in group.members[-1].attributes
+        most = WORTH_OF_ROOM if self._swells(members) else BENEFIT_OF_DOUBT
+        gains = ratio <= most or not self.is_joint or "stage" in group.members[-1].attributes
         if not self.decisions.choose(
             partial(_key, "fuse", members), [gains, not gains][: 1 + (abs(ratio - 1) < CLOSE_CALL)]
         ):
             return "the schedule says so" if gains else f"fused with what follows, it would take {ratio:.2f}x as long"
         self.groups.update(dict.fromkeys(members, Group(members, together, parts[-1].boundary)))
         return ""
+
+    def _swells(self, members: list[Generic]) -> bool:
+        """Whether they hold a huge tensor that dwarfs what they read, as the scores of a long sequence do."""
+
+        def size(value: ir.Value) -> int:
+            return self.flow.measure(type_of(value).size) * type_of(value).dtype.bytes
+
+        inside = {member.result for member in members[:-1]}
+        read = [size(value) for member in members for value in member.inputs if value not in inside]
+        return max(map(size, inside)) > max(HUGE_BYTES, SWELLING * max(read, default=0))
 
     def write(self) -> None:
         for group in dict.fromkeys(self.groups.values()):

@@ -25,6 +25,7 @@ WHOLE = 0  # In a task's tile, an axis that is not cut.
 L2_RATE, L3_RATE, MEMORY_RATE = 96.0, 14.0, 8.0
 SHARING_RATE = 4.0  # Between cores, which may be on different dies.
 L3_BYTES = 6 << 20  # A tensor beyond this is taken to come from memory.
+HUGE_BYTES = 32 << 20  # An intermediate beyond this costs room as well as time.
 USABLE_L2 = 0.6  # The share of the cache that can be held while the rest streams through.
 # Cycles.
 LAUNCH, BARRIER, TASK, STAGE = 100.0, 2500.0, 40.0, 20.0
@@ -127,9 +128,8 @@ class _Estimate:
         result = stages[-1].vectorised
         per_task += self._moving(written[-1], result.nest.type.size * result.nest.type.dtype.bytes, needed[-1])
         first_touch = sum(written[:-1]) / (2 * L3_RATE)  # Other kernels have pushed the scratch memory out.
-        self.cycles = (
-            np.zeros((len(candidates), 1)) + LAUNCH + first_touch + self.rounds * per_task + BARRIER * (tasks > 1)
-        )
+        crowding = np.maximum(sum(written[:-1]) / HUGE_BYTES, np.ones((len(candidates), 1)))
+        self.cycles = crowding * (LAUNCH + first_touch + self.rounds * per_task + BARRIER * (tasks > 1))
 
     def measure(self, size: Expr) -> float:
         return float(size.evaluate(self.hints))
