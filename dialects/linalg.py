@@ -20,8 +20,10 @@ from aicomp.dialects.function import is_unused, operations
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import (
+    IndexMap,
     Tensor,
     from_attribute,
+    get_attribute,
     loop_index,
     loops,
     map_text,
@@ -58,6 +60,16 @@ class Generic:
         names = [name for name in attributes if name.startswith("aicomp.")]
         return {name.removeprefix("aicomp."): from_attribute(attributes[name]) for name in names}
 
+    @property
+    def reach(self) -> Expr | None:
+        """The last step of its one reduction loop that matters to each result, if the later ones may be left out."""
+        if (reach := get_attribute(self.operation, "reach")) is None:
+            return None
+        shape, is_map = self.nest.type.shape, isinstance(reach, IndexMap) and len(reach.results) == 1
+        if not (is_map and reach.rank == len(shape) == len(self.nest.extents) - 1 and reach.results[0].is_monotonic):
+            raise IRError(self.operation, "has an `aicomp.reach` that does not fit its loops")
+        return reach.over(shape)[0]
+
     def erase(self) -> None:
         """Its result must have no uses."""
         for part in reversed(self.parts):
@@ -66,8 +78,13 @@ class Generic:
 
     def replace(self, nest: Nest, inputs: Sequence[ir.Value], sizes: Sequence[ir.Value], **attributes: Any) -> Generic:
         """Write another nest in its place, with its location and attributes."""
+        kept = {
+            name: value
+            for name, value in self.attributes.items()
+            if name != "reach" or nest.extents == self.nest.extents
+        }
         with ir.InsertionPoint(self.operation), self.operation.location:
-            written = write_nest(nest, inputs, sizes, **(self.attributes | attributes))
+            written = write_nest(nest, inputs, sizes, **(kept | attributes))
         self.result.replace_all_uses_with(written.result)
         self.erase()
         return written

@@ -80,5 +80,9 @@ def cuda_target_of(module: ir.Operation) -> CudaTarget:
     return CudaTarget(target.chip, target.threads, get_attribute(module, "tf32", ()))
 
 
+def module_of(op: ir.Operation) -> ir.Operation:
+    return op if op.name == "builtin.module" else module_of(op.parent)
+
+
 def is_enabled(module: ir.Operation, optimisation: str) -> bool:
     return optimisation not in get_attribute(module, "disabled", ())

@@ -19,7 +19,7 @@ from aicomp.dialects.function import functions, input_ports, is_unused
 from aicomp.dialects.linalg import Generic, write_nest
 from aicomp.dialects.nest import Nest, Reduction, copy_nest
 from aicomp.dialects.scalar import Scalar
-from aicomp.dialects.types import Tensor, loop_index, type_of
+from aicomp.dialects.types import IndexMap, Tensor, loop_index, type_of
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.choose_lanes import may_pack
 from aicomp.passes.cpu.words import field_count, in_words, port_in_words, replaced
@@ -154,7 +154,8 @@ class Packer:
             body = scalar.transform(body, lambda node: total if node.op == "total" else None)
             inputs.append(sums.result)
         reduction = Reduction(extents[rank:], "add", scalar.dot(loads[0], loads[1], instruction.value))
-        generic.replace(Nest(nest.type, tuple(map(type_of, inputs)), body, reduction), inputs, self.flow.sizes)
+        marks = {} if generic.reach is None else {"reach": IndexMap((generic.reach // count,), rank)}
+        generic.replace(Nest(nest.type, tuple(map(type_of, inputs)), body, reduction), inputs, self.flow.sizes, **marks)
         return True
 
     def _copy(self, value: ir.Value, *changes: Change) -> ir.Value:

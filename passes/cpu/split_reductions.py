@@ -39,7 +39,9 @@ def _chunk_size(nest: Nest, axis: int, flow: Dataflow, target: CpuTarget) -> int
 def _split(generic: Generic, flow: Dataflow, target: CpuTarget) -> None:
     nest, reduction, rank = generic.nest, generic.nest.reduction, generic.nest.type.rank
     axis = next((axis for axis in range(rank, len(nest.extents)) if nest.extents[axis] != 1), None)
-    if reduction is None or axis is None or not (size := _chunk_size(nest, axis, flow, target)):
+    if reduction is None or axis is None or generic.reach is not None:  # Stopping early gains more.
+        return
+    if not (size := _chunk_size(nest, axis, flow, target)):
         return
     dtype, chunks = reduction.term.dtype, ceil_divide(nest.extents[axis], size)
     partials = Tensor((chunks, *nest.type.shape), dtype)

@@ -73,6 +73,7 @@ class TaskFunction(NamedTuple):
     tasks: Expr
     scratch_bytes: Expr
     shared: Generic | None = None  # Its last stage, if threads may work on one task together.
+    grows: bool = False  # Whether later tasks take longer, so that the threads have to take them in turn.
 
 
 def _function(name: str, types: Sequence[ir.Type], before: func.FuncOp) -> func.FuncOp:
@@ -92,15 +93,17 @@ def _share_out(emitter: Emitter, task: TaskFunction, passed: list[ir.Value], thr
         emitter.integer("divui", emitter.position(task.tasks * (number + side) + threads - 1), thread.threads)
         for side in (0, 1)
     ]
-    place = []
+    (zero, one), place = map(emitter.position, (0, 1)), []
+    if task.grows:
+        first, end = thread.number, emitter.position(task.tasks)
     if task.shared:
-        together, (zero, one) = is_shared(emitter, task.shared), map(emitter.position, (0, 1))
+        together = is_shared(emitter, task.shared)
         choices = zip((zero, one, thread.number, thread.threads), (first, end, zero, one), strict=True)
         first, end, *place = [arith.select(together, *choice) for choice in choices]
-    loop = scf.ForOp(first, end, emitter.position(1))
+    loop = scf.ForOp(first, end, thread.threads if task.grows else one)
     with emitter.inside(loop.body):
         current = loop.induction_variable
-        is_last = arith.cmpi(arith.CmpIPredicate.eq, arith.addi(current, loop.step), end)
+        is_last = arith.cmpi(arith.CmpIPredicate.uge, arith.addi(current, loop.step), end)
         func.CallOp(task.function, [*passed, thread.ahead, thread.scratch, thread.status, current, is_last, *place])
         scf.YieldOp([])
 
@@ -184,7 +187,8 @@ class Lowering:
                 write_line_task(emitter, part, memories, number)
                 tasks, scratch_bytes = line_task_count(part, emitter.lanes), ZERO
         self.library |= emitter.library
-        return TaskFunction(function, tasks, scratch_bytes, shared)
+        grows = isinstance(part, list) and any(stage.reach is not None for stage in part)
+        return TaskFunction(function, tasks, scratch_bytes, shared, grows)
 
 
 def _lower_calls(function: func.FuncOp, streamed: dict[str, Weight]) -> None:

@@ -4,11 +4,11 @@ from mlir import ir
 
 from aicomp.dialects import graph
 from aicomp.dialects.graph import Op, binary, number, select
-from aicomp.dialects.types import compose, loop_index, type_of
+from aicomp.dialects.types import IndexMap, compose, loop_index, set_attributes, type_of
 from aicomp.dtypes import DType
 from aicomp.passes.graph.rewrite import pattern, rewrite
 from aicomp.passes.graph.views import read
-from aicomp.passes.registry import define_pass
+from aicomp.passes.registry import define_pass, is_enabled, module_of
 
 
 def _repeats(value: ir.Value, count: int) -> bool:
@@ -47,6 +47,13 @@ def stack_heads(op: Op) -> ir.Value | None:
     return graph.reshape(op.rebuild(graph.reshape(query, (batch, *rows, features)), key, value, mask), op.type.shape)
 
 
+def _over_keys(op: Op, total: ir.Value) -> ir.Value:
+    """Marks a reduction that need not look at the keys after its query."""
+    if op["causal"] and is_enabled(module_of(op.operation), "skip-masked"):
+        set_attributes(total.owner.operation, reach=IndexMap((loop_index(type_of(total).shape)[2],), 4))
+    return total
+
+
 @pattern("attention")
 def split_attention(op: Op) -> ir.Value:
     query, key, value, mask = op.operands
@@ -63,11 +70,11 @@ def split_attention(op: Op) -> ir.Value:
     if op["causal"]:
         behind = graph.indices((queries, keys), lambda q, k: q - k)
         scores = select(binary(behind, number(0, DType.int64), "ge"), scores, hidden)
-    greatest = graph.reduce(scores, "max", [3])
+    greatest = _over_keys(op, graph.reduce(scores, "max", [3]))
     powers = graph.unary(binary(scores, select(binary(greatest, hidden, "eq"), zero, greatest), "sub"), "exp")
-    total = graph.reduce(powers, "add", [3])
+    total = _over_keys(op, graph.reduce(powers, "add", [3]))
     scale = select(binary(total, zero, "eq"), zero, binary(number(1, dtype), total, "div"))
-    return binary(graph.matmul(powers, graph.cast(value, dtype)), scale, "mul")
+    return binary(_over_keys(op, graph.matmul(powers, graph.cast(value, dtype))), scale, "mul")
 
 
 @define_pass

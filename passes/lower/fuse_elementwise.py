@@ -6,6 +6,7 @@ view, or when each element is needed once (which covers diamonds), and otherwise
 takes the elementwise ops that follow it as its epilogue.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -27,6 +28,7 @@ from aicomp.symbolic import CACHE_SIZE, Shape, product
 from aicomp.target import CudaTarget
 
 ROUND_TRIP = 8.0  # Cycles to store a vector to the L2 cache and load it again.
+TABLE_SIZE = 1 << 18  # A constant mask up to this size is quicker to read than to compute.
 MAX_NODES = 160  # Past this, a body spills registers and takes LLVM long.
 
 
@@ -69,12 +71,16 @@ class Planner:
         self.flow = flow
         self.epilogues, self.duplicates = is_enabled(module, "epilogues"), is_enabled(module, "duplicate-producers")
         self.cones: dict[Generic, Cone] = {}
+        self.from_indices: dict[ir.Value, float] = defaultdict(lambda: math.inf)  # The work, if no memory is read.
         self.sites: dict[ir.Value, dict[Site, None]] = defaultdict(dict)
         self.nodes: dict[Generic, int] = {}  # For each nest that stays, the size of its body so far.
         self.anchors: dict[Generic, Generic] = {}  # The reduction that each one holds.
         self.members: dict[Generic, list[Generic]] = defaultdict(list)
         for generic in flow.generics:
             self.cones[generic] = self._cone(generic)
+            if not generic.nest.reduction:
+                inputs = sum(self.from_indices[value] for value in generic.inputs)
+                self.from_indices[generic.result] = work(generic.nest.body) + inputs
         for generic in reversed(flow.generics):
             self._place(generic)
 
@@ -126,9 +132,10 @@ class Planner:
         if "aicomp.inline" in generic.operation.attributes:  # It widens a weight that is stored narrow.
             return True
         in_contraction = any(site.in_term and self.anchors[site.root].nest.factors for site in sites)
-        if not nest.reduction and not nest.loads and work(nest.body) <= 2 * SIMPLE and not in_contraction:
-            return True
         is_constant = generic.result in flow.constants
+        is_table = is_constant and nest.loads and flow.measure(nest.type.size) <= TABLE_SIZE
+        if self.from_indices[generic.result] <= 2 * SIMPLE and not (in_contraction or is_table):
+            return True
         if is_constant and (nest.reduction or cone.work) and any(s.root.result not in flow.constants for s in sites):
             return False
         roots = {site.root for site in sites}

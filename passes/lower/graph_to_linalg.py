@@ -1,6 +1,7 @@
 """Each graph op becomes one nest, views included. An op with no rule here stays, for a target's own kernel."""
 
 from collections.abc import Callable
+from typing import Any
 
 from mlir import ir
 from mlir.dialects import func
@@ -11,11 +12,11 @@ from aicomp.dialects.graph import Op, broadcast_index
 from aicomp.dialects.linalg import empty_tensor, write_nest
 from aicomp.dialects.nest import Nest, Reduction, copy_nest, indirect
 from aicomp.dialects.scalar import Scalar, guard, holds
-from aicomp.dialects.types import Tensor, loop_index, type_of
+from aicomp.dialects.types import Tensor, get_attribute, loop_index, type_of
 from aicomp.dtypes import DType
 from aicomp.passes.graph.graph_dce import graph_dce
 from aicomp.passes.graph.views import VIEWS, source_index
-from aicomp.passes.registry import define_pass, target_of
+from aicomp.passes.registry import define_pass, module_of, target_of
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ZERO, Expr, Shape, Size, expr, unflatten
 from aicomp.target import CpuTarget
@@ -62,10 +63,7 @@ def _inner_loops(op: Op, *extents: Size) -> tuple[Shape, Shape]:
 
 
 def _is_for_cpu(op: Op) -> bool:
-    module = op.operation
-    while module.name != "builtin.module":
-        module = module.parent
-    return isinstance(target_of(module), CpuTarget)
+    return isinstance(target_of(module_of(op.operation)), CpuTarget)
 
 
 def _window(op: Op, index: Shape, offsets: Shape) -> Shape:
@@ -240,7 +238,9 @@ def _lower(op: Op, sizes: list[ir.Value]) -> None:
         nest = Nest(op.type, types, result.term)
     else:
         nest = Nest(op.type, types, scalar.total(op.type.dtype), result)
-    marks = {"inline": True} if op.name in ("dequantize", "unpack") else {}
+    marks: dict[str, Any] = {"inline": True} if op.name in ("dequantize", "unpack") else {}
+    if nest.reduction and (reach := get_attribute(op.operation, "reach")):
+        marks["reach"] = reach
     with ir.InsertionPoint(op.operation), op.operation.location:
         op.result.replace_all_uses_with(write_nest(nest, op.operands, sizes, **marks).result)
     op.operation.erase()

@@ -13,6 +13,7 @@ OPTIMISATIONS = {
     "winograd": "Winograd's algorithm for 3x3 convolutions",
     "flatten-pixels": "indirect convolution and im2col",
     "skip-zeros": "multiplying by just the blocks of a pruned weight that are not zero",
+    "skip-masked": "leaving out the keys that causal attention hides",
     "fuse-elementwise": "inlining maps and views into their consumers",
     "epilogues": "applying elementwise ops to a reduction's registers",
     "duplicate-producers": "recomputing a cheap map for each of its consumers",

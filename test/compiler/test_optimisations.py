@@ -56,3 +56,47 @@ def test_the_workspace_of_attention_grows_no_faster_than_the_sequence(attend):
     short, long = workspace(512), workspace(5120)
     assert long <= 10 * short
     assert long < 5120 * 5120  # An eighth of the scores.
+
+
+def causal(query, key, value):
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cpu:znver4", "cpu:neoverse-v1"])
+@pytest.mark.parametrize("attend", [built_in, causal])
+def test_nothing_holds_a_long_sequence_squared(attend, target):
+    inputs = [torch.empty(1, 4, 32768, 128)] * 3
+    text = aicomp.lower(attend, inputs, target=target)
+    assert "memref<1x4x32768x32768" not in text
+    assert "memref<32768x32768" not in text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "keys"), [(333, 333), (70, 301), (301, 70)])
+def test_causal_attention_stops_at_the_diagonal(queries, keys, dtype):
+    inputs = [torch.randn(1, heads, tokens, 24, dtype=dtype) for heads, tokens in ((4, queries), (2, keys), (2, keys))]
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    actual = aicomp.compile(causal, fallback=False)(*inputs)
+    torch.testing.assert_close(actual, causal(*inputs), rtol=tolerance, atol=tolerance)
+
+
+def test_causal_attention_does_not_read_far_later_tokens():
+    query, key, value = (torch.randn(1, 2, 1024, 16) for _ in range(3))
+    expected = causal(query, key, value)[:, :, :256]
+    key[:, :, -1] = value[:, :, -1] = torch.nan
+    actual = aicomp.compile(causal, fallback=False)(query, key, value)
+    torch.testing.assert_close(actual[:, :, :256], expected)
+    assert actual[:, :, -1].isnan().all()
+
+
+def test_causal_attention_between_projections_at_any_length():
+    projection, output = nn.Linear(64, 192), nn.Linear(64, 64)
+
+    def block(x):
+        heads = projection(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
+        return output(causal(*heads).transpose(1, 2).flatten(2))
+
+    fast = aicomp.compile(block, fallback=False)
+    for tokens in (100, 128, 2, 7, 33, 257, 700):
+        x = torch.randn(1, tokens, 64)
+        torch.testing.assert_close(fast(x), block(x))

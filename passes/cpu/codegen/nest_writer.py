@@ -13,7 +13,7 @@ from aicomp.passes.cpu.codegen import approximations
 from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
 from aicomp.passes.cpu.codegen.prefetch import find_streams
 from aicomp.passes.cpu.codegen.scaled_sums import FEW_ROWS, ScaledSum, find_scaled_sum
-from aicomp.passes.cpu.codegen.segments import Block, NestSchedule, Range, Segment, cut, static_range
+from aicomp.passes.cpu.codegen.segments import Block, NestSchedule, Range, Segment, cut
 from aicomp.symbolic import Expr, Variable, expr
 
 MAX_WINDOW = 8  # An innermost reduction this short is unrolled, and neighbouring outputs share its loads.
@@ -46,7 +46,7 @@ class NestWriter:
     ) -> None:
         self.emitter, self.nest, self.schedule = emitter, approximations.approximate(nest), schedule
         self.memory, self.offset, self.rank = memory, offset, nest.type.rank
-        self.ranges = [*ranges, *map(static_range, nest.extents[self.rank :])]
+        self.ranges = list(ranges)
         self.steps = [axis for axis in range(self.rank, len(nest.extents)) if nest.extents[axis] != 1]
         self.streams = find_streams(self.nest, schedule, self.ranges)
         self.is_matrix_product = bool(nest.factors)

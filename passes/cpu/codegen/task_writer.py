@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 
 from mlir import ir
 
@@ -17,11 +18,12 @@ from aicomp.passes.cpu.codegen.nest_writer import NestWriter
 from aicomp.passes.cpu.codegen.segments import UNBOUNDED, NestSchedule, Range, static_range
 from aicomp.passes.cpu.codegen.teamwork import Team
 from aicomp.passes.cpu.costs import spans
+from aicomp.passes.cpu.costs.reach import last_iterations
 from aicomp.passes.cpu.costs.register_tiles import Vectorised
 from aicomp.passes.cpu.costs.spans import Span, Stage
 from aicomp.passes.cpu.costs.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack
-from aicomp.symbolic import ZERO, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, unflatten
+from aicomp.symbolic import ONE, ZERO, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, unflatten
 from aicomp.target import CpuTarget
 
 
@@ -115,12 +117,21 @@ def write_task(
         start = emitter.position(base + offsets[number])
         view = create("memref.view", flat_memref(buffer.tensor.dtype), scratch, start, length)
         memories[stages[number].result] = Memory(view, buffer, tuple(span.start for span in needed[number]))
-    for stage, part in zip(stages, needed, strict=True):
+
+    def length_of(span: Span, extent: Expr) -> Expr:
+        return lengths.get((span.start, span.size), _size(span, extent))
+
+    def last_row(number: int, axis: int) -> Expr | None:
+        span = needed[number][axis]
+        return span.start + length_of(span, stages[number].nest.extents[axis]) - 1 if span.start else None
+
+    for stage, part, lasts in zip(stages, needed, last_iterations(tasks.stages, last_row), strict=True):
         with stage.operation.location, emitter.scope():
-            ranges = [
-                _range(emitter, span, lengths.get((span.start, span.size), _size(span, extent)), extent)
-                for span, extent in zip(part, stage.nest.type.shape, strict=True)
-            ]
+            extents = stage.nest.extents
+            ranges = [_range(emitter, span, length_of(span, n), n) for span, n in zip(part, extents, strict=False)]
+            ranges += map(static_range, extents[len(part) :])
+            for axis, ends in lasts.items():
+                ranges[axis] = _stopped(emitter, ranges[axis], ends)
             if team and buffers:
                 team.meet()
             _write_stage(emitter, stage, team.share(stage, ranges) if team else ranges, memories)
@@ -153,20 +164,29 @@ def _range(emitter: Emitter, span: Span, size: Expr, extent: Expr) -> Range:
         first = emitter.integer("maxsi", first, emitter.position(0))
     length = emitter.integer("maxsi", emitter.integer("subi", end, first), emitter.position(0))
     lengths = None
-    if (
-        extent.is_constant
-        and len(start.variables) <= 1
-        and all(v.extent and v.extent.is_constant for v in start.variables)
-    ):
-        counter: Variable | None = next(iter(start.variables), None)
-        starts = (
-            [start.evaluate({counter.number: n}) for n in range(int(counter.extent or 0))] if counter else [int(start)]
-        )
+    if extent.is_constant and (starts := _values(start)):
         lengths = frozenset(max(0, min(n + int(size), int(extent)) - max(n, 0)) for n in starts)
     if not start.is_nonnegative():
         step = int(span.step) or 1
         start = emitter.define(emitter.integer("divui", first, emitter.position(step)), UNBOUNDED) * step
     return Range(start, emitter.define(length, size + 1), lengths)
+
+
+def _values(position: Expr) -> list[int]:
+    """Those that it takes from task to task; none if they are not known."""
+    counter, *others = position.variables or [Variable("l", 0, ONE)]
+    count = int(counter.extent) if counter.extent and counter.extent.is_constant and not others else 0
+    return [position.evaluate({counter.number: n}) for n in range(count if count != UNBOUNDED else 0)]
+
+
+def _stopped(emitter: Emitter, span: Range, lasts: frozenset[Expr]) -> Range:
+    """Without the iterations after the greatest of `lasts`."""
+    counts = sorted((last + 1 - span.start for last in lasts), key=lambda count: count.key)
+    most = reduce(partial(emitter.integer, "maxsi"), map(emitter.position, [*counts, ZERO]))
+    length, lengths = emitter.integer("minsi", most, emitter.position(span.length)), None
+    if span.lengths and all(values := [*map(_values, counts)]):
+        lengths = frozenset(max(0, min(n, whole)) for some in values for n in some for whole in span.lengths)
+    return Range(span.start, emitter.define(length, max(lengths) + ONE if lengths else UNBOUNDED), lengths)
 
 
 def _within(position: Expr, loops: Sequence[Variable], ranges: Sequence[Range]) -> Expr:

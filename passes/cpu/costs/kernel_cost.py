@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from aicomp.passes.cpu.costs import spans
+from aicomp.passes.cpu.costs.reach import last_iterations
 from aicomp.passes.cpu.costs.register_tiles import Tile, best_tiles
 from aicomp.passes.cpu.costs.spans import Span, Stage
 from aicomp.passes.cpu.costs.vectors import lane_count
-from aicomp.symbolic import CACHE_SIZE, Expr, Variable, ceil_divide, round_up
+from aicomp.symbolic import CACHE_SIZE, ZERO, Expr, Variable, ceil_divide, round_up
 
 ACTIVATION, WEIGHT = -1, -2  # The sources of an operand that is not a stage.
 WHOLE = 0  # In a task's tile, an axis that is not cut.
@@ -122,8 +123,10 @@ class _Estimate:
             for stage, part in zip(stages, needed, strict=True)
         ]
         per_task = TASK + sum(
-            self._stage(stage, part, written, size if number < len(stages) - 1 else None)
-            for number, (stage, part, size) in enumerate(zip(stages, needed, written, strict=True))
+            share * self._stage(stage, part, written, size if number < len(stages) - 1 else None)
+            for number, (stage, part, size, share) in enumerate(
+                zip(stages, needed, written, self._shares(stages, needed), strict=True)
+            )
         )
         result = stages[-1].vectorised
         per_task += self._moving(written[-1], result.nest.type.size * result.nest.type.dtype.bytes, needed[-1])
@@ -133,6 +136,16 @@ class _Estimate:
 
     def measure(self, size: Expr) -> float:
         return float(size.evaluate(self.hints))
+
+    def _shares(self, stages: tuple[Stage, ...], needed: list[list[Span]]) -> list[Any]:
+        """The part of each stage that the average task runs, where loops stop at the diagonal."""
+        rows = [0.0]
+
+        def last_row(number: int, axis: int) -> Expr:
+            rows.append(needed[number][axis].size / self.measure(stages[number].vectorised.nest.extents[axis]))
+            return ZERO
+
+        return [(1 + rows[-1]) / 2 if lasts else 1 for lasts in last_iterations(stages, last_row)]
 
     def _moving(self, size: Any, tensor_bytes: Expr, part: list[Span]) -> Any:
         """Cycles to bring part of a tensor from beyond the L2 cache. Short runs waste lines and prefetches."""

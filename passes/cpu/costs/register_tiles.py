@@ -66,6 +66,7 @@ class Vectorised:
     target: CpuTarget
     unroll: Tile = ()  # What a map's tile must be, in the loops without lanes.
     reads_blocks: bool = False  # Whether a vector that starts elsewhere than at a multiple of the lanes is a gather.
+    reach: Expr | None = None  # See reach.py.
 
     @classmethod
     def of(cls, generic: Generic, target: CpuTarget) -> "Vectorised":
@@ -75,7 +76,8 @@ class Vectorised:
         )
         if not NO_LANES <= lanes < len(generic.nest.extents) or len(unroll) not in (0, generic.nest.type.rank):
             raise IRError(generic.operation, "has an `aicomp.lanes` or `aicomp.unroll` that does not fit its loops")
-        return cls(generic.nest, lanes, target, unroll, get_attribute(generic.operation, "reads_blocks", False))
+        reads_blocks = get_attribute(generic.operation, "reads_blocks", False)
+        return cls(generic.nest, lanes, target, unroll, reads_blocks, generic.reach)
 
     @property
     def reduces_lanes(self) -> bool:
@@ -84,12 +86,12 @@ class Vectorised:
     @property
     def alignment(self) -> Tile:
         """What its tiles must start at a multiple of."""
-        sizes = self.unroll if self._picks_points else (1,) * self.nest.type.rank
+        sizes = self.unroll if self.picks_points else (1,) * self.nest.type.rank
         along_lanes = lane_count(self.target) if self.reads_blocks else 1
         return tuple(along_lanes if axis == self.lanes else size for axis, size in enumerate(sizes))
 
     @property
-    def _picks_points(self) -> bool:
+    def picks_points(self) -> bool:
         """Whether the body holds the arithmetic of each point of the tile, and picks one."""
         return not self.nest.is_view and max(self.unroll, default=1) > 1
 
@@ -119,7 +121,7 @@ class Vectorised:
 
         finish = work(nest.body) * self.width + 2 * LOAD + LANE_SUM * self.reduces_lanes
         per_tile = np.zeros(len(tiles)) + finish * points(range(rank)) + sum(map(loading, loads_in(nest.body)))
-        if self._picks_points:
+        if self.picks_points:
             per_tile = np.zeros(len(tiles)) + 0.7 * finish + 2 * LOAD * (points(range(rank)) + len(nest.loads))
         if nest.reduction:
             loads = sum(loading(load) / self._steps_sharing(load) for load in nest.term_loads)

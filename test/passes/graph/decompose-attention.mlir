@@ -9,7 +9,7 @@
 // CHECK: "graph.view"(%arg1) {{.*}}d1 floordiv 2, d3, d2)
 // CHECK: "graph.matmul"(%arg0,
 // CHECK: , %arg2) {fn = "add"}
-// CHECK-NOT: fn = "ge"
+// CHECK-NOT: {{fn = "ge"|reach}}
 // CHECK: %[[POWERS:.+]] = {{.*}}fn = "exp"
 // CHECK: %[[SUM:.+]] = "graph.matmul"(%[[POWERS]],
 // CHECK-NEXT: %[[Y:.+]] = "graph.binary"(%[[SUM]], %{{.+}}) {fn = "mul"}
@@ -19,12 +19,13 @@ func.func @masked(%query: !heads, %key: !shared, %mask: !mask) -> !heads {
   return %y : !heads
 }
 
-// A mask of zeros is not added.
+// A mask of zeros is not added, and the reductions may stop at the diagonal.
 // CHECK-LABEL: @causal
 // CHECK-NOT: fn = "add"
 // CHECK: "graph.index"() {map = affine_map<(d0, d1) -> (d0 - d1)>}
 // CHECK: fn = "ge"
 // CHECK-NEXT: "graph.select"
+// CHECK-COUNT-3: aicomp.reach = affine_map<(d0, d1, d2, d3) -> (d2)>
 func.func @causal(%x: !heads) -> !heads {
   %mask = "graph.full"() {value = 0.0} : () -> !mask
   %y = "graph.attention"(%x, %x, %x, %mask) {scale = 0.5, causal = true} : (!heads, !heads, !heads, !mask) -> !heads
