@@ -105,7 +105,7 @@ class Fuser:
             return "a contraction ends a kernel"
         together = self._schedule(members)
         ratio = together[0].cycles / sum(part.schedules[0].cycles for part in parts)
-        most = WORTH_OF_ROOM if self._swells(members) else BENEFIT_OF_DOUBT
+        most = WORTH_OF_ROOM if self._swells(parts) else BENEFIT_OF_DOUBT
         gains = ratio <= most or not self.is_joint or "stage" in group.members[-1].attributes
         if not self.decisions.choose(
             partial(_key, "fuse", members), [gains, not gains][: 1 + (abs(ratio - 1) < CLOSE_CALL)]
@@ -114,15 +114,16 @@ class Fuser:
         self.groups.update(dict.fromkeys(members, Group(members, together, parts[-1].boundary)))
         return ""
 
-    def _swells(self, members: list[Generic]) -> bool:
-        """Whether they hold a huge tensor that dwarfs what they read, as the scores of a long sequence do."""
+    def _swells(self, parts: list[Group]) -> bool:
+        """Whether they pass on a huge tensor that dwarfs what they read, as the scores of a long sequence do."""
 
         def size(value: ir.Value) -> int:
             return self.flow.measure(type_of(value).size) * type_of(value).dtype.bytes
 
-        inside = {member.result for member in members[:-1]}
-        read = [size(value) for member in members for value in member.inputs if value not in inside]
-        return max(map(size, inside)) > max(HUGE_BYTES, SWELLING * max(read, default=0))
+        members = [member for part in parts for member in part.members]
+        read = {value for member in members for value in member.inputs} - {member.result for member in members}
+        limit = max(HUGE_BYTES, SWELLING * max(map(size, read), default=0))
+        return any(size(part.members[-1].result) > limit for part in parts[:-1])
 
     def write(self) -> None:
         for group in dict.fromkeys(self.groups.values()):
