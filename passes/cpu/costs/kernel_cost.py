@@ -161,6 +161,10 @@ class _Estimate:
         self.arithmetic += least
         arithmetic = by_tile.min(axis=1)[:, None]
 
+        if nest.is_view:  # A transposing copy brings in whole cache lines, however few of their elements it wants.
+            for axis, unit in enumerate(stage.vectorised.unroll):
+                least = min(unit, self.measure(nest.extents[axis]))
+                loops[axis] = loops[axis]._replace(size=np.maximum(loops[axis].size, least))
         footprints, local = [], 0 if scratch is None else scratch
         traffic = streamed = shared = 0
         for operand, (tensor, source) in enumerate(zip(nest.operands, stage.sources, strict=True)):

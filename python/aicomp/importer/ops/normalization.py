@@ -68,11 +68,21 @@ def rms_norm(call: Call, x: Array, shape: Sequence[Size], weight: Array | None, 
 
 @converts("native_group_norm")
 def group_norm(call: Call, x: Array, weight: Array | None, bias: Array | None, *rest: Any) -> Results:
-    groups, epsilon = rest[-2:]
-    grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    axes = range(2, grouped.rank)
-    result = affine(normalize(grouped, axes, epsilon).reshape(x.shape), *_by_channel(x, weight, bias))
-    return result, *_statistics(grouped, axes, epsilon)
+    """Each channel is summed alone and then with its group, so the image may have any layout."""
+    (groups, epsilon), (batch, channels, *image) = rest[-2:], x.shape
+    members = channels // groups
+
+    def mean_of(value: Array) -> Array:
+        by_channel = value.mean(range(2, x.rank)) if image else value
+        return by_channel.reshape((batch, groups, members)).mean([2])
+
+    def by_channel(value: Array) -> Array:
+        return value.reindex((batch, channels, *[1] * len(image)), lambda n, c, *_: (n, c // members, 0))
+
+    deviation = x.wide - by_channel(mean := mean_of(x.wide))
+    inverse = (mean_of(deviation * deviation) + epsilon).apply("rsqrt")
+    weight, bias = _by_channel(x, weight, bias)
+    return affine(deviation, affine(by_channel(inverse), weight, None), bias), mean, inverse
 
 
 @converts("_native_batch_norm_legit_no_training _batch_norm_no_update")
