@@ -28,7 +28,8 @@ from aicomp.dialects.types import Buffer, element_type, set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.codegen.external_kernels import drop_tensor_declarations, write_external_call
-from aicomp.passes.cpu.codegen.line_kernels import LINE_KERNELS, line_task_count, write_line_task
+from aicomp.passes.cpu.codegen.line_kernels import LINE_KERNELS, write_line_task
+from aicomp.passes.cpu.codegen.lines import line_task_count
 from aicomp.passes.cpu.codegen.sparse_kernel import SparseTask
 from aicomp.passes.cpu.codegen.task_writer import Memory, Tasks, first_stream, write_task
 from aicomp.passes.cpu.codegen.teamwork import Team, is_shared
@@ -36,7 +37,7 @@ from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass
-from aicomp.symbolic import ZERO, Expr, upper_bound
+from aicomp.symbolic import Expr, upper_bound
 
 
 def _flatten(type: ir.Type) -> ir.Type:
@@ -184,8 +185,8 @@ class Lowering:
                 sparse.write(memories, sizes, scratch, number)
                 tasks, scratch_bytes = sparse.count, sparse.scratch_bytes
             else:
-                write_line_task(emitter, part, memories, number)
-                tasks, scratch_bytes = line_task_count(part, emitter.lanes), ZERO
+                scratch_bytes = write_line_task(emitter, part, memories, scratch, number)
+                tasks = line_task_count(part, emitter.lanes)
         self.library |= emitter.library
         grows = isinstance(part, list) and any(stage.reach is not None for stage in part)
         return TaskFunction(function, tasks, scratch_bytes, shared, grows)

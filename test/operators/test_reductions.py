@@ -109,6 +109,21 @@ def test_running_extremes(matches):
     matches(lambda x: (x.cummax(1), x.cummin(1), x.cummax(0), x[3:].cumprod(1)), (awkward_rows(9),))
 
 
+@pytest.mark.parametrize("dtype", "float32 float64 bfloat16 int64 int32 int16 int8 uint8 bool".split())
+def test_sorting_long_lines_of_each_type(matches, dtype):
+    dtype = getattr(torch, dtype)
+    x = torch.randint(-(2**63), 2**63 - 1, (3, 1001)).to(dtype) if dtype != torch.bool else torch.rand(3, 1001) < 0.5
+    if dtype.is_floating_point:
+        x[0, ::9] = x.new_tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, -torch.nan, 1e-38, -1e-38]).repeat(14)
+        x[1] = x[1].sort().values
+
+    def orders(x):
+        few = () if dtype == torch.bool else (x.topk(7).values, x.T.topk(7, 0, largest=False).values)
+        return x.argsort(stable=True), x.T.contiguous().argsort(dim=0, stable=True, descending=True), few
+
+    matches(orders, (x,))
+
+
 @pytest.mark.parametrize("width", [7, 90])
 def test_sorting_is_stable_and_puts_nan_last(matches, width):
     def orders(x):

@@ -201,7 +201,7 @@ class Emitter:
                 return create("arith.select", type, *operands)
             case "seldom":  # A select whose first choice is costly.
                 usual = self.value(node.args[2], mask)
-                branch = ir.Operation.create("scf.if", [usual.type], [self._any(node.args[0], mask)], regions=2)
+                branch = ir.Operation.create("scf.if", [usual.type], [self.any(node.args[0], mask)], regions=2)
                 for region, arm in zip(branch.regions, (scalar.select(*node.args), node.args[2]), strict=True):
                     with self.inside(region.blocks.append()):
                         ir.Operation.create("scf.yield", [], [self.value(arm, mask)])
@@ -226,13 +226,13 @@ class Emitter:
         fields = [field.to(DType.int32) & (1 << bits) - 1 for field in node.args]
         return reduce(or_, [field << number * bits for number, field in enumerate(fields)])
 
-    def _any(self, condition: Scalar, mask: Mask) -> ir.Value:
+    def any(self, condition: Scalar, mask: Mask) -> ir.Value:
         value = self.value(condition, mask)
         return self.across_lanes(value, "or") if is_vector(value) else value
 
     @contextmanager
     def _when(self, condition: Scalar, mask: Mask) -> Iterator[None]:
-        branch = ir.Operation.create("scf.if", [], [self._any(condition, mask)], regions=2)
+        branch = ir.Operation.create("scf.if", [], [self.any(condition, mask)], regions=2)
         with self.inside(branch.regions[0].blocks.append()):
             yield
             ir.Operation.create("scf.yield")
@@ -303,7 +303,7 @@ class Emitter:
         """Or else 0, which is always there to be read in vain. Even a masked load stalls on a page that is not."""
         if mask.guard is TRUE:
             return start
-        is_needed = self._any(mask.both if self.lane in mask.guard.variables else mask.guard, Mask())
+        is_needed = self.any(mask.both if self.lane in mask.guard.variables else mask.guard, Mask())
         return create("arith.select", self.index, is_needed, start, self.position(0))
 
     def _can_shuffle(self, offset: Expr, pattern: tuple[int, ...], mask: Mask) -> bool:
