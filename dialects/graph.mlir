@@ -179,6 +179,21 @@ irdl.dialect @graph {
     irdl.attributes {"tile" = %tile}
   }
 
+  // The steps of a cell from cells.py. `projected` is [steps, batch, gates * units], the inputs' part of each gate, and
+  // `weights` is [blocks, units, gates, 16], for 16 units in each block. `first` has the states to start from. The result
+  // holds the hidden state before each step, and then the last states.
+  irdl.operation @recurrence {
+    %projected = irdl.base "!builtin.tensor"
+    %weights = irdl.base "!builtin.tensor"
+    %bias = irdl.base "!builtin.tensor"
+    %first = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %cell = irdl.base "#builtin.string"
+    irdl.operands(projected: %projected, weights: %weights, bias: %bias, first: %first)
+    irdl.results(result: %result)
+    irdl.attributes {"cell" = %cell}
+  }
+
   // [batch, channels, ...] with [filters, channels / groups, ...]. The result's shape implies the high padding.
   irdl.operation @conv {
     %input = irdl.base "!builtin.tensor"

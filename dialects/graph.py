@@ -8,6 +8,7 @@ from typing import Any
 from mlir import ir
 
 from aicomp.dialects import elementwise, scalar
+from aicomp.dialects.cells import CELLS
 from aicomp.dialects.op import RULES, declare, require, require_axes, require_one_dtype
 from aicomp.dialects.op import Op as Op
 from aicomp.dialects.op import concat as concat
@@ -16,9 +17,10 @@ from aicomp.dialects.op import producer as producer
 from aicomp.dialects.op import verify as verify
 from aicomp.dialects.types import IndexMap, Tensor, loop_index, tensor, type_of
 from aicomp.dtypes import DType
-from aicomp.symbolic import ONE, ZERO, Expr, Shape, Size, expr, product
+from aicomp.symbolic import ONE, ZERO, Expr, Shape, Size, ceil_divide, expr, product
 
 Integers = Sequence[int]
+RECURRENT_BLOCK = 16  # Hidden units: a whole number of vectors on each processor.
 NIBBLES = 8  # The 4-bit values in an int32.
 
 
@@ -196,6 +198,20 @@ def sparse_matmul(input: Tensor, values: Tensor, columns: Tensor, starts: Tensor
     fits = fits and int(bias.size) <= int(outputs) and int(input.shape[1] * outputs) <= int(values.size)
     require(fits and values == tensor(blocks, DType.float32), f"cannot multiply {input} by {values} and add {bias}")
     return Tensor((input.shape[0], bias.size), DType.float32)
+
+
+@declare
+def recurrence(projected: Tensor, weights: Tensor, bias: Tensor, first: Tensor, cell: str) -> Tensor:
+    require(cell in CELLS, f"has no cell {cell!r}")
+    require_one_dtype(projected, weights, bias, first)
+    require(projected.rank == first.rank == 3, f"cannot step from {first} by {projected}")
+    (gates, states, _), (steps, batch, _), size = CELLS[cell], projected.shape, first.shape[2]
+    blocks = (ceil_divide(size, RECURRENT_BLOCK), size, gates, RECURRENT_BLOCK)
+    expected: Any = ((steps, batch, gates * size), blocks, (gates * size,), (states, batch, size))
+    operands = (projected, weights, bias, first)
+    fits = tuple(operand.shape for operand in operands) == expected and first.dtype in (DType.float32, DType.float64)
+    require(fits and size.is_constant, f"cannot run a cell {cell!r} on {list(operands)}")
+    return Tensor((steps + states, batch, size), first.dtype)
 
 
 @declare

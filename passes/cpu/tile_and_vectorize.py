@@ -24,12 +24,14 @@ from aicomp.dialects.context import IRError
 from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import size_arguments, size_hints
 from aicomp.dialects.linalg import Generic
+from aicomp.dialects.scalar import TRUE, Scalar
 from aicomp.dialects.types import Buffer, element_type, set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.codegen.external_kernels import drop_tensor_declarations, write_external_call
 from aicomp.passes.cpu.codegen.line_kernels import LINE_KERNELS, write_line_task
 from aicomp.passes.cpu.codegen.lines import line_task_count
+from aicomp.passes.cpu.codegen.recurrent_kernel import RecurrentTask
 from aicomp.passes.cpu.codegen.sparse_kernel import SparseTask
 from aicomp.passes.cpu.codegen.task_writer import Memory, Tasks, first_stream, write_task
 from aicomp.passes.cpu.codegen.teamwork import Team, is_shared
@@ -73,7 +75,7 @@ class TaskFunction(NamedTuple):
     function: func.FuncOp
     tasks: Expr
     scratch_bytes: Expr
-    shared: Generic | None = None  # Its last stage, if threads may work on one task together.
+    shared: Scalar | None = None  # The condition on which the threads work on one task together, if they ever do.
     grows: bool = False  # Whether later tasks take longer, so that the threads have to take them in turn.
 
 
@@ -97,8 +99,8 @@ def _share_out(emitter: Emitter, task: TaskFunction, passed: list[ir.Value], thr
     (zero, one), place = map(emitter.position, (0, 1)), []
     if task.grows:
         first, end = thread.number, emitter.position(task.tasks)
-    if task.shared:
-        together = is_shared(emitter, task.shared)
+    if task.shared is not None:
+        together = emitter.value(task.shared)
         choices = zip((zero, one, thread.number, thread.threads), (first, end, zero, one), strict=True)
         first, end, *place = [arith.select(together, *choice) for choice in choices]
     loop = scf.ForOp(first, end, thread.threads if task.grows else one)
@@ -152,7 +154,7 @@ class Lowering:
         self, name: str, body: KernelBody, result: ir.Value, kernel: func.FuncOp
     ) -> tuple[TaskFunction, list[ir.Value]]:
         """The function for a task of one result, and the tensors that it takes."""
-        stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, "sparse_matmul")
+        stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, "sparse_matmul", "recurrence")
         if not stages and not op:
             raise IRError(result.owner.operation, "has no kernel for CPUs")
         read = op.operands if op else [value for stage in stages for value in stage.inputs]
@@ -166,20 +168,28 @@ class Lowering:
     def _write(
         self, name: str, part: graph.Op | list[Generic], buffers: dict[ir.Value, Buffer], kernel: func.FuncOp
     ) -> TaskFunction:
-        shared = part[-1] if isinstance(part, list) and "shared_rows" in part[-1].attributes else None
+        recurrent, shared = None, None
+        if isinstance(part, list):
+            shared = is_shared(part[-1]) if "shared_rows" in part[-1].attributes else None
+        elif part.name == "recurrence":
+            recurrent = RecurrentTask(part, self.target, self.hints)
+            shared = TRUE if recurrent.is_shared else None
         index, count = ir.IndexType.get(), len(size_arguments(kernel))
         types = [index] * count + [flat_memref(buffer.tensor.dtype) for buffer in buffers.values()]
-        own = [*Thread.types()[:3], index, element_type(DType.bool), *[index] * 2 * bool(shared)]
+        own = [*Thread.types()[:3], index, element_type(DType.bool), *[index] * 2 * (shared is not None)]
         arguments = list((function := _function(name, types + own, kernel)).arguments)
         sizes, (ahead, scratch, status, number, is_last, *place) = arguments[:count], arguments[len(types) :]
         memories = {value: Memory(arguments[n], buffers[value]) for n, value in enumerate(buffers, count)}
         with ir.InsertionPoint.at_block_terminator(function.entry_block):
             emitter = Emitter(lane_count(self.target), sizes, status)
             emitter.ahead = ahead, is_last
+            team = Team(emitter, *place) if place else None
             if isinstance(part, list):
-                team = Team(emitter, *place) if place else None
                 scratch_bytes = write_task(emitter, part, memories, scratch, number, self.target, self.hints, team)
                 tasks = Tasks(part, self.target).count
+            elif recurrent:
+                recurrent.write(emitter, memories, scratch, number, team)
+                tasks, scratch_bytes = recurrent.count, recurrent.scratch_bytes
             elif part.name == "sparse_matmul":
                 sparse = SparseTask(part, self.target)
                 sparse.write(memories, sizes, scratch, number)

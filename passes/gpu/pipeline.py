@@ -21,6 +21,7 @@ from aicomp.passes.gpu.narrow_intermediates import narrow_intermediates
 from aicomp.passes.gpu.overlap_launches import overlap_launches
 from aicomp.passes.gpu.reduce_in_levels import reduce_in_levels
 from aicomp.passes.gpu.sort_by_ranks import sort_by_ranks
+from aicomp.passes.gpu.unroll_recurrences import unroll_recurrences
 from aicomp.passes.graph.decompose import decompose
 from aicomp.passes.graph.fold_output_views import fold_output_views
 from aicomp.passes.graph.graph_cse import graph_cse
@@ -46,6 +47,7 @@ STAGES: dict[str, list[Pass]] = {
     "fused": [
         *(
             *QUANTIZE,
+            unroll_recurrences,
             decompose_wide_attention,
             decompose,
             sort_by_ranks,

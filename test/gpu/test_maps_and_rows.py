@@ -106,3 +106,7 @@ def test_bad_index_asserts_before_it_reads(matches, monkeypatch):
     monkeypatch.setattr(Replay, "around", lambda self, run, *_: run)  # A GPU asserts after the call has returned.
     with pytest.raises(DeviceAssertionError, match="index out of range"):
         matches(F.embedding, (torch.tensor([1, 10]), torch.randn(10, 16)))
+
+
+def test_a_recurrent_layer_is_unrolled(matches):
+    matches(nn.LSTM(5, 20, bidirectional=True).eval(), (torch.randn(3, 2, 5),))

@@ -235,6 +235,18 @@ def test_bad_arguments(write):
         fast(y=normal(2, 2, 6))
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_an_exported_recurrent_layer_of_any_length(tmp_path, kind):
+    layer = kind(4, 5, bidirectional=True).eval()
+    with warnings.catch_warnings(action="ignore"):
+        names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "length"}}}
+        torch.onnx.export(layer, torch.randn(3, 2, 4), tmp_path / "m.onnx", dynamo=False, **names)
+    fast = aicomp.compile(tmp_path / "m.onnx", fallback=False)
+    for x in (torch.randn(length, 2, 4) for length in (3, 5, 200)):
+        torch.testing.assert_close(list(fast(x)), torch.utils._pytree.tree_leaves(layer(x)))
+    assert aicomp.explain(fast).compilations <= 2
+
+
 def test_an_exported_transformer(tmp_path):
     class Encoder(transformers.BertModel):
         def forward(self, ids, mask):

@@ -121,20 +121,6 @@ def test_chains_that_only_look_like_attention(matches):
     matches(chains, tuple(torch.randn(3, 1, 4, 4, 4)))
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        lambda: nn.LSTM(5, 6, 2, batch_first=True, bidirectional=True),
-        lambda: nn.LSTM(5, 6, bias=False),
-        lambda: nn.LSTM(5, 6, proj_size=3),
-        lambda: nn.GRU(5, 6, bidirectional=True),
-        lambda: nn.RNN(5, 6, nonlinearity="relu"),
-    ],
-)
-def test_recurrent_layers(matches, layer):
-    matches(layer().eval(), (torch.randn(3, 4, 5),))
-
-
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_transformer_layers(matches, norm_first):
     layer = nn.TransformerEncoderLayer(16, 4, 24, batch_first=True, norm_first=norm_first).eval()
@@ -145,3 +131,11 @@ def test_transformer_layers(matches, norm_first):
         return layer(x), layer(x, future, padding), attention
 
     matches(layers, (torch.randn(2, 6, 16), padding, future))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_bags_of_equal_size(matches, mode):
+    layer, bags = nn.EmbeddingBag(50, 20, mode=mode), torch.randint(0, 50, (7, 5))
+    fast = matches(layer, (bags, None, torch.randn(7, 5) if mode == "sum" else None), (bags.int(),))
+    with pytest.raises(RuntimeError):
+        fast(bags.int().fill_(50))

@@ -128,7 +128,7 @@ def write_task(
     for stage, part, lasts in zip(stages, needed, last_iterations(tasks.stages, last_row), strict=True):
         with stage.operation.location, emitter.scope():
             extents = stage.nest.extents
-            ranges = [_range(emitter, span, length_of(span, n), n) for span, n in zip(part, extents, strict=False)]
+            ranges = [range_of(emitter, span, length_of(span, n), n) for span, n in zip(part, extents, strict=False)]
             ranges += map(static_range, extents[len(part) :])
             for axis, ends in lasts.items():
                 ranges[axis] = _stopped(emitter, ranges[axis], ends)
@@ -152,7 +152,7 @@ def _local_buffer(stage: Generic, part: Sequence[Span], lanes: int) -> Buffer:
     return arrangement.buffer(Tensor(tuple(map(_size, part, tensor.shape)), tensor.dtype), lanes)
 
 
-def _range(emitter: Emitter, span: Span, size: Expr, extent: Expr) -> Range:
+def range_of(emitter: Emitter, span: Span, size: Expr, extent: Expr) -> Range:
     """The iterations of the span that lie inside the tensor."""
     start = span.start
     inside = (extent - start - size).is_nonnegative()

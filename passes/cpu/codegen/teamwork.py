@@ -19,9 +19,9 @@ PAGE = 4096  # Prefetchers stay within one, so threads that are a page apart lea
 SCRATCH_PAGES = 1  # The word after the status holds the distance between two threads' scratch memory.
 
 
-def is_shared(emitter: Emitter, root: Generic) -> ir.Value:
+def is_shared(root: Generic) -> scalar.Scalar:
     """Whether this call has few enough rows."""
-    return emitter.value(scalar.holds(root.attributes["shared_rows"] - root.nest.type.shape[0]))
+    return scalar.holds(root.attributes["shared_rows"] - root.nest.type.shape[0])
 
 
 class Team:
@@ -33,7 +33,7 @@ class Team:
     def task_rows(self, root: Generic, alone: Expr) -> Expr:
         """All of them, if the task is shared."""
         emitter, rows = self.emitter, root.nest.type.shape[0]
-        chosen = arith.select(is_shared(emitter, root), emitter.position(rows), emitter.position(alone))
+        chosen = arith.select(emitter.value(is_shared(root)), emitter.position(rows), emitter.position(alone))
         return emitter.define(chosen, UNBOUNDED)
 
     def scratch_offset(self) -> Expr:
@@ -60,9 +60,9 @@ class Team:
         rows = [axis for axis, extent in enumerate(shape) if not extent.is_constant]
         if not (axes := columns + rows if stage.nest.factors else rows + columns):
             return list(ranges)
-        return [self._part(span, tile[axis]) if axis == axes[0] else span for axis, span in enumerate(ranges)]
+        return [self.part(span, tile[axis]) if axis == axes[0] else span for axis, span in enumerate(ranges)]
 
-    def _part(self, span: Range, tile: int) -> Range:
+    def part(self, span: Range, tile: int) -> Range:
         emitter, tiles = self.emitter, ceil_divide(span.length, tile)
         member = emitter.define(self.member)
         first, end = [

@@ -25,7 +25,7 @@ _DIVISIONS = ("trunc_divide", "floor_divide", "remainder", "fmod")
 # To give all of their results, these read all of their operands.
 _THOROUGH = {
     *("unary", "binary", "cast", "reshape", "transpose", "concat", "reduce", "scan", "sort", "scatter"),
-    *("matmul", "normalize", "softmax"),
+    *("matmul", "recurrence", "normalize", "softmax"),
 }
 
 

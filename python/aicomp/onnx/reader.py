@@ -18,7 +18,7 @@ from torch import Tensor
 import onnx
 from aicomp.errors import CompileError, UnsupportedError
 from aicomp.frontend.devices import device_for
-from aicomp.onnx import control, elementwise, layers, reductions, shapes, windows  # noqa: F401 (they fill the table)
+from aicomp.onnx import control, elementwise, layers, recurrent, reductions, shapes, windows  # noqa: F401 (the table)
 from aicomp.onnx.registry import DTYPES, OPERATORS, Condition, Known, Operator, dtype_of, require
 from aicomp.target import PACKING_LIMIT
 from onnx import AttributeProto, numpy_helper

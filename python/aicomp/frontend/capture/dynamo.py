@@ -23,7 +23,7 @@ from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from aicomp import extensions
-from aicomp.frontend.capture import layers, repairs, symbolic_tracing
+from aicomp.frontend.capture import layers, recurrences, repairs, symbolic_tracing
 from aicomp.frontend.capture.retrace import fake_value, placeholders
 
 _SETTINGS = {
@@ -99,7 +99,11 @@ def tracing_settings() -> Iterator[None]:
         gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
         try:
             # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
-            with cast(Any, shape_config).patch(use_duck_shape=False), symbolic_tracing.improved():
+            with (
+                cast(Any, shape_config).patch(use_duck_shape=False),
+                symbolic_tracing.improved(),
+                recurrences.kept_whole(),
+            ):
                 yield
         finally:
             gc.set_threshold(*thresholds)

@@ -1,7 +1,7 @@
 """The private parts of PyTorch that running a graph on fake tensors needs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace as _composite_operators
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -45,14 +46,24 @@ def running_in(mode: Any) -> Iterator[None]:
 def eager_definitions() -> Iterator[None]:
     """Symbolic sizes need PyTorch's Python dispatcher, but some of its definitions differ from eager's: dropout in
     eval mode copies its input, and resizing picks other pixels. Those are set aside."""
-    replaced = {operator: dict(operator.py_kernels) for operator in _redefined()}
+
+    def definition(operator: Any, _: Any) -> Any:
+        return partial(_resize, operator.overloadpacket.default) if operator._overloadname == "vec" else None
+
+    with redefining(_redefined(), definition):
+        yield
+
+
+@contextmanager
+def redefining(operators: Iterable[Any], definition: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """For the Python dispatcher. `definition(operator, old one)` gives the new one, or None for eager's own."""
+    replaced = {operator: dict(operator.py_kernels) for operator in operators}
     knew_composites = _composite_operators.cache_info().currsize
     try:
         for operator in replaced:
             for key in _EARLY_KEYS:
-                operator.py_kernels.pop(key, None)
-                if _is_resize_by_vector(operator):
-                    operator.py_kernels[key] = partial(_resize, operator.overloadpacket.default)
+                if new := definition(operator, operator.py_kernels.pop(key, None)):
+                    operator.py_kernels[key] = new
             operator._dispatch_cache.clear()
         yield
     finally:
@@ -71,13 +82,19 @@ def _redefined() -> list[Any]:
     return [getattr(packet, name) for packet in packets for name in ("default", "vec") if hasattr(packet, name)]
 
 
-def _is_resize_by_vector(operator: Any) -> bool:
-    return bool(operator._overloadname == "vec")
-
-
 def _resize(operator: Any, image: torch.Tensor, sizes: Any, *others: Any) -> Any:
     *flags, scales = others
     return operator(image, upsample_compute_output_size(image.shape, sizes, scales), *flags, *scales or ())
+
+
+def without(kind: type) -> AbstractContextManager[Any]:
+    """Sets the innermost dispatch mode aside, and gives it, if it is of that kind."""
+    return unrecorded() if isinstance(_get_current_dispatch_mode(), kind) else nullcontext()
+
+
+def is_making_graph() -> bool:
+    """Whether PyTorch's own tracer is recording the operators."""
+    return get_proxy_mode() is not None
 
 
 def same_sizes(first: Any, second: Any) -> bool:

@@ -154,7 +154,7 @@ class Recorder(fakes.TorchDispatchMode):
         result: Tensor = aten.lift_fresh.default(tensor)
         if isinstance(tensor, fakes.FakeTensor):
             return result
-        self._emit(aten.clone.default, (self.add_constant(tensor, is_literal=True),), {}, result)
+        self.emit(aten.clone.default, (self.add_constant(tensor, is_literal=True),), {}, result)
         return result
 
     def _node(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
@@ -200,9 +200,9 @@ class Recorder(fakes.TorchDispatchMode):
                 return
             for tensor in _tensors(result):
                 self._entries.pop(id(tensor), None)
-        self._emit(func, args, kwargs, result)
+        self.emit(func, args, kwargs, result)
 
-    def _emit(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def emit(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         node = self.add_call(func, args, kwargs, result)
         if reason := _why_no_tensor_fits(args, kwargs, result) or importer.why_unsupported(node):
             is_transfer = func is aten._to_copy.default and args[0].device != result.device
@@ -263,7 +263,7 @@ class Recorder(fakes.TorchDispatchMode):
         entry = self._read(value)
         node = entry.node
         if entry.parent or entry.is_input or entry in taken or node.users or node.target is python_operator.getitem:
-            self._emit(aten.clone.default, (value,), {}, label)
+            self.emit(aten.clone.default, (value,), {}, label)
         else:
             node.meta["val"] = label
             self._entries[id(label)] = _Entry(label, node)

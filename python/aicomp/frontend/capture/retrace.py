@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import private
-from aicomp.frontend.capture import control, fakes
+from aicomp.frontend.capture import bags, control, fakes, recurrences
 from aicomp.frontend.capture.recorder import Recorder, UntraceableError
 from aicomp.frontend.capture.stacks import Stacks
 
@@ -53,7 +53,7 @@ def retrace(module: fx.GraphModule, inputs_overlap: bool = False) -> Traced:
     for example in examples:
         if not isinstance(example, (fakes.FakeTensor, int, *fakes.SYMBOLIC)) or getattr(example, "is_sparse", False):
             raise UntraceableError(f"one of its inputs is a {type(example).__name__}")
-    with fakes.running_in(mode):
+    with fakes.running_in(mode), recurrences.kept_whole():
         settings = private.global_settings()
         try:
             traced = _trace(module, examples, inputs_overlap)
@@ -98,3 +98,7 @@ class _Interpreter(fx.Interpreter):
             return control.record(self._recorder, n, args, fake_value(n), partial(_trace, inputs_overlap=True))
         with self._recorder:
             return super().run_node(n)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_bag = target is torch.nn.functional.embedding_bag
+        return super().call_function(bags.embedding_bag if is_bag else target, args, kwargs)

@@ -11,6 +11,7 @@ from aicomp.importer.ops import (  # noqa: F401
     pooling,
     products,
     quantized,
+    recurrent,
     reductions,
     resize,
     sorting,

@@ -1,0 +1,26 @@
+"""`embedding_bag` as a lookup and a sum, where the bags are the rows of a matrix. Its operator no longer shows that."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SIGNATURE = inspect.signature(F.embedding_bag)
+
+
+def embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
+    given = _SIGNATURE.bind(*args, **kwargs).arguments
+    bags, table, mode, scales = (
+        given["input"],
+        given["weight"],
+        given.get("mode", "mean"),
+        given.get("per_sample_weights"),
+    )
+    is_plain = all(given.get(name) is None for name in ("offsets", "max_norm", "padding_idx")) and mode != "max"
+    if not (is_plain and bags.dim() == 2 and bags.numel() != 0 and table.dtype in (torch.float32, torch.float64)):
+        return F.embedding_bag(*args, **kwargs)
+    rows = F.embedding(bags, table)
+    rows = rows if scales is None else rows * scales[..., None]
+    return rows.sum(1) if mode == "sum" else rows.mean(1)

@@ -1,0 +1,67 @@
+"""LSTM, GRU and RNN."""
+
+import pytest
+import torch
+from torch import nn
+
+import aicomp
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LSTM(5, 6, 2, batch_first=True, bidirectional=True),
+        lambda: nn.LSTM(5, 6, bias=False),
+        lambda: nn.LSTM(5, 6, proj_size=3),
+        lambda: nn.GRU(5, 6, bidirectional=True),
+        lambda: nn.RNN(5, 6, nonlinearity="relu"),
+    ],
+)
+def test_recurrent_layers(matches, layer):
+    matches(layer().eval(), (torch.randn(3, 4, 5),))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_any_length_and_batch_take_two_compilations(matches, kind):
+    calls = [(torch.randn(steps, batch, 5),) for steps, batch in ((9, 3), (20, 4), (300, 2), (2, 61))]
+    fast = matches(kind(5, 21, 2, bidirectional=True).eval(), *calls)
+    assert aicomp.explain(fast).compilations == 2
+
+
+@pytest.mark.parametrize("target", ["cpu:host-avx512", "cpu:host-avx2", "cpu:host-neon"])
+@pytest.mark.parametrize(("kind", "units", "batch"), [(nn.LSTM, 100, 1), (nn.GRU, 250, 7), (nn.RNN, 200, 1)])
+def test_threads_share_large_weights(kind, units, batch, target):
+    layer, x, before = kind(3, units).eval(), torch.randn(12, batch, 3), torch.get_num_threads()
+    fast = aicomp.compile(layer, fallback=False, target=target)
+    try:
+        for threads in (2, 1, 3, 20):
+            torch.set_num_threads(threads)
+            torch.testing.assert_close(fast(x), layer(x))
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_given_state_and_no_batch(matches, dtype):
+    state = torch.randn(2, 6, dtype=dtype), torch.randn(2, 6, dtype=dtype)
+    matches(nn.LSTM(5, 6, 2, dtype=dtype).eval(), (torch.randn(4, 5, dtype=dtype), state))
+
+
+def test_lstm_under_autocast():
+    layer, x = nn.LSTM(5, 6, bidirectional=True).eval(), torch.randn(7, 2, 5)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(aicomp.compile(layer)(x), layer(x), rtol=2e-2, atol=2e-2)
+
+
+def test_nan_stays_in_its_own_sequence(matches):
+    x = torch.randn(6, 3, 5)
+    x[2, 1, 0] = torch.nan
+    matches(nn.GRU(5, 6).eval(), (x,))
+
+
+def test_a_frozen_layer_under_a_trained_one():
+    frozen, head, x = nn.GRU(5, 6).requires_grad_(False), nn.Linear(6, 2), torch.randn(3, 2, 5)
+    loss = lambda x: head(frozen(x)[0]).square().sum()
+    with torch.enable_grad():
+        actual, expected = (torch.autograd.grad(run(x), head.weight) for run in (aicomp.compile(loss), loss))
+    torch.testing.assert_close(actual, expected)
