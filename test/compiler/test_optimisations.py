@@ -97,6 +97,6 @@ def test_causal_attention_between_projections_at_any_length():
         return output(causal(*heads).transpose(1, 2).flatten(2))
 
     fast = aicomp.compile(block, fallback=False)
-    for tokens in (100, 128, 2, 7, 33, 257, 700):
-        x = torch.randn(1, tokens, 64)
+    for batch, tokens in ((1, 100), (1, 128), (1, 2), (1, 7), (1, 33), (1, 257), (1, 700), (3, 90), (2, 301)):
+        x = torch.randn(batch, tokens, 64)
         torch.testing.assert_close(fast(x), block(x))

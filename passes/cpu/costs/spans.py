@@ -18,6 +18,8 @@ from aicomp.passes.cpu.costs.register_tiles import Vectorised
 from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.symbolic import ZERO, Atom, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, round_up
 
+LARGEST_BLOCK = 64  # What a stage's start may be rounded down to a multiple of.
+
 
 class Span(NamedTuple):
     start: Expr  # It depends on the task, and may reach past the tensor's ends.
@@ -128,9 +130,10 @@ _UNKNOWN = Span(ZERO, math.inf, 0)
 
 
 def _cover(earlier: Span, later: Span) -> Span | None:
-    """Both, if one starts a bounded distance before the other, as when it is rounded out to whole blocks."""
+    """Both, if one starts a little before the other, as when it is rounded out to whole blocks."""
     distance = later.start - earlier.start
-    if not distance.is_nonnegative() or (most := distance.extreme(upper=True)) is None or not most.is_constant:
+    most = distance.extreme(upper=True) if distance.is_nonnegative() else None
+    if most is None or not most.is_constant or most.constant >= LARGEST_BLOCK:
         return None
     unit = np.maximum(np.gcd(earlier.step, later.step), 1)
     return earlier._replace(size=np.maximum(earlier.size, later.size + most.constant // unit * unit))
