@@ -30,6 +30,7 @@ HUGE_BYTES = 32 << 20  # An intermediate beyond this costs room as well as time.
 USABLE_L2 = 0.6  # The share of the cache that can be held while the rest streams through.
 # Cycles.
 LAUNCH, BARRIER, TASK, STAGE = 100.0, 2500.0, 40.0, 20.0
+GROWTH = 8  # Of symbolic sizes: enough to show work that each task repeats, such as projecting all the keys.
 MAX_CANDIDATES = 1500
 CUTS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16, 24, 28, 32, 48, 64, 96, 128, 256, 512, 2048)
 
@@ -49,7 +50,7 @@ def best_schedules(stages: tuple[Stage, ...], hints: tuple[int, ...], count: int
     cycles = estimate.cycles
     if not all(extent.is_constant for stage in stages for extent in stage.vectorised.nest.extents):
         # Symbolic code must stay good when the sizes grow.
-        larger = _Estimate(stages, tasks, tuple(max(2 * hint, 64) for hint in hints))
+        larger = _Estimate(stages, tasks, tuple(max(GROWTH * hint, 64) for hint in hints))
         cycles = cycles + 0.5 * larger.cycles * estimate.arithmetic / larger.arithmetic
 
     def schedule(row: int) -> Schedule:
