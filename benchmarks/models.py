@@ -67,6 +67,28 @@ class Recommender(nn.Module):
         return self.top(torch.cat([dense, (vectors @ vectors.mT).flatten(1)], 1)).sigmoid()
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.LSTM(40, 96, bidirectional=True), nn.GRU(192, 128)
+
+    def forward(self, x):
+        return self.second(self.first(x)[0])[0]
+
+
+@workload
+def recurrent(batch):
+    return Recurrent(), (torch.randn(300, 4 * batch, 40),)
+
+
+@workload
+def denoiser(batch):
+    layers = [nn.Conv2d(4, 128, 3, padding=1)]
+    for width in (128, 128, 3):
+        layers += [nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, width, 3, padding=1)]
+    return nn.Sequential(*layers), (torch.randn(batch, 4, 96, 96),)
+
+
 @workload
 def unet(batch):
     return UNet(), (torch.randn(batch, 3, 136, 168),)
