@@ -24,6 +24,7 @@ from aicomp.explaining.ceilings import memory_bandwidth
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINES = ("aicomp", "eager", "torch.compile", "llama.cpp")
 ROUNDS = 3  # The engines take turns, so that a busy moment does not fall on one of them.
+BANDWIDTH_ROUNDS = 21
 LLAMA_3B = {"vocab_size": 128256, "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28}
 LLAMA_3B |= {"num_attention_heads": 24, "num_key_value_heads": 8, "tie_word_embeddings": True}
 
@@ -87,7 +88,7 @@ def report(bits, runs, options):
     if bits == 32 and "aicomp" in runs:
         size = sum(weight.nbytes for weight in load(options.model, bits).parameters())
         measure = memory_bandwidth.__wrapped__  # It drifts on a shared machine, so it is measured beside each run.
-        shares = [size * runs["aicomp"]()[1] / options.batch / measure() for _ in range(ROUNDS)]
+        shares = [size * runs["aicomp"]()[1] / options.batch / measure() for _ in range(BANDWIDTH_ROUNDS)]
         print(f"         aicomp reads the weights at {statistics.median(shares):.0%} of the memory's bandwidth")
 
 

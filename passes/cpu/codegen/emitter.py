@@ -340,9 +340,9 @@ class Emitter:
             name, where = ("maskedstore", [start]) if scattered is None else ("scatter", [start, scattered])
             ir.Operation.create(f"vector.{name}", [], [memory, *where, self.widen(self.value(tail)), self.widen(value)])
 
-    def prefetch(self, memory: ir.Value, offset: Expr) -> None:
-        """Into the L2 cache. The address need not be valid."""
-        level = ir.IntegerAttr.get(element_type(DType.int32), 2)
+    def prefetch(self, memory: ir.Value, offset: Expr, is_near: bool = False) -> None:
+        """Into the L2 cache, or the L1 if its use `is_near`. The address need not be valid."""
+        level = ir.IntegerAttr.get(element_type(DType.int32), 2 + is_near)
         attributes = {"isWrite": to_attribute(False), "localityHint": level, "isDataCache": to_attribute(True)}
         ir.Operation.create("memref.prefetch", [], [memory, self.position(offset)], attributes)
 

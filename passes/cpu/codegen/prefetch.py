@@ -21,6 +21,7 @@ from aicomp.symbolic import ZERO, Expr, ceil_divide, expr, product, round_up
 LINE_BYTES = 64
 ROWS_AHEAD = 32  # Each is on another page, so the processor has to look many up at once.
 DISTANT_BYTES = 2048  # The hardware follows shorter strides by itself.
+NEAR_BYTES = 12 << 10  # Two such slabs and the other factor fit an L1 cache.
 SLACK = 1.2  # How much padding a slab may hold and still count as contiguous.
 
 
@@ -44,6 +45,12 @@ class Stream:
         """Whether it takes a prefetch in each step of the innermost loop, as a burst of them would stall."""
         return not self.steps.is_constant or self.slab / self.steps.constant > self.line / 3
 
+    @property
+    def is_near(self) -> bool:
+        """Whether a slab is small, and only one tile reads it."""
+        is_reused = any(axis < self.nest.type.rank and _trips(span, step) != 1 for axis, span, step in self.inner)
+        return not is_reused and self.slab * self.load.dtype.bytes <= NEAR_BYTES
+
     def prefetch(self, emitter: Emitter, tile: Mapping[int, Block], count: int) -> None:
         """The part of the next slab that falls to `count` steps from the tile's origin."""
         progress, corner = ZERO, {loop: tile[n].origin if n in tile else ZERO for n, loop in enumerate(self.nest.loops)}
@@ -63,7 +70,7 @@ class Stream:
         first = start + progress * pace // count
         # With few rows, a pace that is known only at run time is more than a line for each step.
         for offset in map(expr, range(0, pace.constant, self.line)) if pace.is_constant else (ZERO, pace // 2):
-            emitter.prefetch(memory, first + offset)
+            emitter.prefetch(memory, first + offset, self.is_near)
 
     def _next_slab(self, emitter: Emitter, tile: Mapping[int, Block], offset: Expr) -> tuple[ir.Value, Expr]:
         """After a thread's last slab comes the first of its next weight."""

@@ -38,7 +38,6 @@ UNPACKING = 0.6  # Some of the shifts and conversions that make a factor run bes
 DOT_FORM = 1.4  # With lanes along the reduction, both factors stream from the L2 cache.
 MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
 ALIASED_ROWS = 8  # Rows a multiple of 4 KiB apart fall into one set of the L1 cache, which has at least 8 ways.
-MATVEC_ROWS = 4  # More would share only the vector, which is in the L1 cache, and measure slower.
 SCATTERED_ROWS = 8  # Rows at uneven distances take an address register each.
 STENCIL_ROWS, STENCIL_WORK = 4, 30  # With more cycles of arithmetic than that, the loads hardly matter.
 LIGHT_ACCUMULATORS = 8  # Enough to hide the latency, where there is no reuse to be had from more.
@@ -250,7 +249,9 @@ class Vectorised:
     def _heights(self, axis: int) -> range:
         nest = self.nest
         is_matvec = self.reduces_lanes and nest.factors and sum(size != 1 for size in nest.type.shape) == 1
-        most = MATVEC_ROWS if is_matvec else MAX_ROWS
+        # Memory is quickest read in order. A second row pays only where a load is less than a cache line.
+        load_bytes = lane_count(self.target) * min((load.dtype.bytes for load in nest.term_loads), default=0)
+        most = MAX_ROWS if not is_matvec else 1 if load_bytes >= 64 else 2
         for load in nest.term_loads:
             source = nest.operands[load.data.operand]
             if axis in nest.axes_of(load) and source.rank == 2 and source.shape[1] * source.dtype.bytes % 4096 == 0:
