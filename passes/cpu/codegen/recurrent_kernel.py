@@ -68,7 +68,7 @@ class RecurrentTask:
         if team:
             blocks, units = team.part(blocks, 1), team.part(units, self.width)
 
-        # Their trip counts have to be built outside the loop.
+        # A writer builds its trip counts, which affine loops need to be outside the loop over the steps.
         row, unit = loop_index((self.batch, expr(self.size)))
         places = [ZERO, self.steps + 1][: self.cell.states]
         copies = [self._map(self._load(FIRST, n, row, unit), place, units) for n, place in enumerate(places)]
@@ -105,10 +105,8 @@ class RecurrentTask:
         term = self._load(HISTORY, self.step.expr, row, k) * self._load(WEIGHTS, block, k, gate, lane)
         nest = Nest(Tensor(shape, term.dtype), (), scalar.total(term.dtype), Reduction((depth,), "add", term))
         ranges = [self.own_rows, blocks, *map(static_range, nest.extents[2:])]
-        schedule, offset = (
-            NestSchedule(3, self._tile(), (1, 3, 2, 0), None),
-            self._sum_at(row, gate, block * self.width + lane),
-        )
+        schedule = NestSchedule(3, self._tile(), (1, 3, 2, 0), None)
+        offset = self._sum_at(row, gate, block * self.width + lane)
         return NestWriter(self.emitter, nest, schedule, ranges, self.emitter.memories[SUMS], offset)
 
     def _tile(self) -> tuple[int, ...]:

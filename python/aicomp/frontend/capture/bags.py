@@ -12,12 +12,8 @@ _SIGNATURE = inspect.signature(F.embedding_bag)
 
 def embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
     given = _SIGNATURE.bind(*args, **kwargs).arguments
-    bags, table, mode, scales = (
-        given["input"],
-        given["weight"],
-        given.get("mode", "mean"),
-        given.get("per_sample_weights"),
-    )
+    bags, table = given["input"], given["weight"]
+    mode, scales = given.get("mode", "mean"), given.get("per_sample_weights")
     is_plain = all(given.get(name) is None for name in ("offsets", "max_norm", "padding_idx")) and mode != "max"
     if not (is_plain and bags.dim() == 2 and bags.numel() != 0 and table.dtype in (torch.float32, torch.float64)):
         return F.embedding_bag(*args, **kwargs)
