@@ -1,5 +1,7 @@
 """LSTM, GRU and RNN."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -65,3 +67,18 @@ def test_a_frozen_layer_under_a_trained_one():
     with torch.enable_grad():
         actual, expected = (torch.autograd.grad(run(x), head.weight) for run in (aicomp.compile(loss), loss))
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("compiler", [aicomp.compile, partial(torch.compile, backend="aicomp")])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_dropout_between_layers_follows_the_seed(kind, compiler, trains):
+    layer, x = kind(3, 4, 2, dropout=0.5, batch_first=True), torch.randn(3, 2, 3)
+
+    def outcome(run):
+        torch.manual_seed(1)
+        results = run(x)
+        return results, torch.autograd.grad(results[0].sum(), layer.weight_ih_l0) if trains else ()
+
+    with torch.set_grad_enabled(trains), torch._dynamo.config.patch(allow_rnn=True):
+        torch.testing.assert_close(outcome(compiler(layer)), outcome(layer))

@@ -102,7 +102,7 @@ def tracing_settings() -> Iterator[None]:
             with (
                 cast(Any, shape_config).patch(use_duck_shape=False),
                 symbolic_tracing.improved(),
-                recurrences.kept_whole(),
+                recurrences.redefined(),
             ):
                 yield
         finally:

@@ -53,7 +53,7 @@ def retrace(module: fx.GraphModule, inputs_overlap: bool = False) -> Traced:
     for example in examples:
         if not isinstance(example, (fakes.FakeTensor, int, *fakes.SYMBOLIC)) or getattr(example, "is_sparse", False):
             raise UntraceableError(f"one of its inputs is a {type(example).__name__}")
-    with fakes.running_in(mode), recurrences.kept_whole():
+    with fakes.running_in(mode), recurrences.redefined():
         settings = private.global_settings()
         try:
             traced = _trace(module, examples, inputs_overlap)

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 
 from aicomp.errors import CompileError
 from aicomp.frontend import private
-from aicomp.frontend.capture import fakes
+from aicomp.frontend.capture import fakes, recurrences
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import fake_value
 from aicomp.frontend.plan import Runner
@@ -50,7 +50,8 @@ def with_backward(
     try:
         # oneDNN's LSTM keeps what its gradient needs only in gradient mode, and that gradient crashes without it.
         no_onednn = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
-        with config.patch(_SETTINGS), fakes.eager_definitions(), no_onednn if _recurrences(module) else nullcontext():
+        library = no_onednn if _recurrences(module) else nullcontext()
+        with config.patch(_SETTINGS), fakes.eager_definitions(), recurrences.redefined(), library:
             runner: Runner = derive(module, list(examples))
     except (CompileError, UntraceableError, RestartAnalysis):
         raise

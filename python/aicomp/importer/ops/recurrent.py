@@ -41,7 +41,7 @@ def _stack(cell: str) -> None:
         has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = options
         count, sides = 2 + 2 * has_biases, 1 + is_bidirectional
         require(len(parameters) == count * sides * layers, "it projects its hidden state")
-        require(not (dropout and is_training), "it draws random numbers")
+        require(not (dropout and is_training and layers > 1), "it draws random numbers")
         x, lasts = x.swap(0, 1) if is_batch_first else x, []
         for layer in range(layers):
             outputs = []
