@@ -104,6 +104,10 @@ class Emitter:
             affine.yield_(list(body(counter, list(op.inner_iter_args))))
         return list(op.results)
 
+    def view(self, memory: ir.Value, dtype: DType, start: Size, length: Size) -> ir.Value:
+        """That many elements of a memref of bytes, from byte `start` on."""
+        return create("memref.view", flat_memref(dtype), memory, self.position(start), self.position(length))
+
     def vector(self, element: ir.Type) -> ir.Type:
         return ir.VectorType.get([self.lanes], element)
 

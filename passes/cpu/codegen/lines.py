@@ -16,7 +16,7 @@ from aicomp.dialects.graph import Op, broadcast_index
 from aicomp.dialects.nest import indirect
 from aicomp.dialects.scalar import TRUE, Scalar, holds, select
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.codegen.emitter import Emitter, Mask, flat_memref, is_vector
+from aicomp.passes.cpu.codegen.emitter import Emitter, Mask, is_vector
 from aicomp.passes.cpu.codegen.task_writer import Memory
 from aicomp.passes.lower.plan_memory import ALIGNMENT
 from aicomp.symbolic import ONE, ZERO, Expr, Shape, Size, ceil_divide, product, round_up, unflatten
@@ -93,9 +93,9 @@ class LineTask:
         return emitter.define(create("arith.index_cast", type, number))
 
     def array(self, dtype: DType, length: Expr) -> "ScratchArray":
-        start, count = map(self.emitter.position, (self.scratch_bytes, length))
+        memory = self.emitter.view(self.scratch, dtype, self.scratch_bytes, length)
         self.scratch_bytes += round_up(length * dtype.bytes, ALIGNMENT)
-        return ScratchArray(self, create("memref.view", flat_memref(dtype), self.scratch, start, count), dtype)
+        return ScratchArray(self, memory, dtype)
 
     def repeat(self, count: Size, body: Callable[..., Sequence[Scalar] | None], carried: Sequence[Scalar] = ()) -> None:
         """`body(counter, *carried)` gives the values to carry on."""

@@ -10,13 +10,12 @@ from mlir import ir
 from mlir.dialects import scf
 
 from aicomp.dialects import elementwise, scalar
-from aicomp.dialects.body import create
 from aicomp.dialects.cells import CELLS
 from aicomp.dialects.graph import Op
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Tensor, loop_index, type_of
-from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
+from aicomp.passes.cpu.codegen.emitter import Emitter
 from aicomp.passes.cpu.codegen.nest_writer import NestWriter
 from aicomp.passes.cpu.codegen.segments import NestSchedule, Range, static_range
 from aicomp.passes.cpu.codegen.task_writer import Memory, range_of
@@ -59,8 +58,7 @@ class RecurrentTask:
         team: Team | None,
     ) -> None:
         self.emitter, self.memories = emitter, [memories[value] for value in (*self.op.operands, self.op.result)]
-        bounds = map(emitter.position, (ZERO, self.sums.size))
-        sums = create("memref.view", flat_memref(self.sums.dtype), scratch, *bounds)
+        sums = emitter.view(scratch, self.sums.dtype, 0, self.sums.size)
         emitter.memories = [*(memory.memref for memory in self.memories), sums]
         start = ZERO if self.count == 1 else emitter.define(task, self.count) * self.rows
         self.own_rows = range_of(emitter, Span(start, self.rows, 1), self.rows, self.batch)

@@ -17,7 +17,7 @@ from aicomp.dialects.graph import Op
 from aicomp.dialects.scalar import Scalar, holds
 from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.codegen.emitter import Emitter, Mask, flat_memref
+from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
 from aicomp.passes.cpu.codegen.task_writer import Memory
 from aicomp.passes.cpu.costs.sparse_tiles import Tile, part_count
 from aicomp.passes.cpu.costs.vectors import lane_count
@@ -56,8 +56,7 @@ class SparseTask:
     def write(self, memories: Mapping[ir.Value, Memory], sizes: Values, scratch: ir.Value, task: ir.Value) -> None:
         tile, self.memories = self.tile, [memories[value] for value in (*self.op.operands, self.op.result)]
         emitter = self.emitter = Emitter(tile.width, sizes)
-        length = emitter.position(self.scratch_bytes // FLOAT.bytes)
-        self.scratch = create("memref.view", flat_memref(FLOAT), scratch, emitter.position(0), length)
+        self.scratch = emitter.view(scratch, FLOAT, 0, self.scratch_bytes // FLOAT.bytes)
         copier = emitter if tile.along == "rows" else Emitter(self.lanes, sizes)
         emitter.memories = copier.memories = [*(memory.memref for memory in self.memories), self.scratch]
         number = emitter.define(task, self.count)

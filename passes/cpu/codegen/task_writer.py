@@ -7,13 +7,12 @@ from functools import partial, reduce
 from mlir import ir
 
 from aicomp.dialects import scalar
-from aicomp.dialects.body import create
 from aicomp.dialects.context import IRError
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, Tensor
 from aicomp.passes.cpu.assign_layouts import Arrangement
-from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
+from aicomp.passes.cpu.codegen.emitter import Emitter
 from aicomp.passes.cpu.codegen.nest_writer import NestWriter
 from aicomp.passes.cpu.codegen.segments import UNBOUNDED, NestSchedule, Range, static_range
 from aicomp.passes.cpu.codegen.teamwork import Team
@@ -113,9 +112,8 @@ def write_task(
     offsets, total = pack({n: Lifetime(buffer.bytes, n, last_reads[n]) for n, buffer in enumerate(buffers)}, hints)
     memories = dict(memories)
     for number, buffer in enumerate(buffers):
-        length = emitter.position(buffer.bytes // buffer.tensor.dtype.bytes)
-        start = emitter.position(base + offsets[number])
-        view = create("memref.view", flat_memref(buffer.tensor.dtype), scratch, start, length)
+        dtype = buffer.tensor.dtype
+        view = emitter.view(scratch, dtype, base + offsets[number], buffer.bytes // dtype.bytes)
         memories[stages[number].result] = Memory(view, buffer, tuple(span.start for span in needed[number]))
 
     def length_of(span: Span, extent: Expr) -> Expr:

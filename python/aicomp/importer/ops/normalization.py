@@ -73,16 +73,16 @@ def group_norm(call: Call, x: Array, weight: Array | None, bias: Array | None, *
     members = channels // groups
 
     def mean_of(value: Array) -> Array:
-        by_channel = value.mean(range(2, x.rank)) if image else value
-        return by_channel.reshape((batch, groups, members)).mean([2])
+        means = value.mean(range(2, x.rank)) if image else value
+        return means.reshape((batch, groups, members)).mean([2])
 
-    def by_channel(value: Array) -> Array:
+    def for_members(value: Array) -> Array:
         return value.reindex((batch, channels, *[1] * len(image)), lambda n, c, *_: (n, c // members, 0))
 
-    deviation = x.wide - by_channel(mean := mean_of(x.wide))
+    deviation = x.wide - for_members(mean := mean_of(x.wide))
     inverse = (mean_of(deviation * deviation) + epsilon).apply("rsqrt")
     weight, bias = _by_channel(x, weight, bias)
-    return affine(deviation, affine(by_channel(inverse), weight, None), bias), mean, inverse
+    return affine(deviation, affine(for_members(inverse), weight, None), bias), mean, inverse
 
 
 @converts("_native_batch_norm_legit_no_training _batch_norm_no_update")
