@@ -1,6 +1,8 @@
 """An error that depends on tensor values is raised, caught and left behind as in eager PyTorch."""
 
+import contextlib
 import copy
+import random
 import warnings
 
 import pytest
@@ -42,16 +44,45 @@ def first_quotient(x, ids):
     return (7 // ids)[:1] + 1
 
 
+def unused_loss(x, ids):
+    nn.functional.cross_entropy(x[:3], ids)
+    return x + 1
+
+
+def only_its_shape(x, ids):
+    return x.sum() + torch.ones_like(x[ids + torch.tensor([0, 0, 1])])
+
+
+def through_torch_compile(model, **options):
+    torch._dynamo.reset()
+    return torch.compile(model, backend=backend, options=options)
+
+
+@pytest.mark.parametrize("how", ["whole", "trained", "backend"])
 @pytest.mark.parametrize(
-    "function", [unused_index, unused_scatter, unused_division, nothing_else, first_row, first_quotient]
+    "function",
+    [
+        unused_index,
+        unused_scatter,
+        unused_division,
+        unused_loss,
+        only_its_shape,
+        nothing_else,
+        first_row,
+        first_quotient,
+    ],
 )
-def test_what_is_not_needed_still_fails(same, function):
-    fast, x = aicomp.compile(function, fallback=False), torch.randn(5, 4)
-    same(fast(x, GOOD), function(x, GOOD))
-    with pytest.raises((IndexError, RuntimeError)) as expected:
-        function(x, BAD)
-    with pytest.raises(expected.type) as actual:
-        fast(x, BAD)
+def test_what_is_not_needed_still_fails(same, function, how):
+    fast = (through_torch_compile if how == "backend" else aicomp.compile)(function, fallback=False)
+    x = torch.randn(5, 4, requires_grad=how == "trained")
+    with torch.set_grad_enabled(how == "trained"):
+        same(result := fast(x, GOOD), function(x, GOOD))
+        if result.requires_grad:  # From now on it is compiled for training.
+            same(*(torch.autograd.grad(run(x, GOOD).sum(), x) for run in (fast, function)))
+        with pytest.raises((IndexError, RuntimeError)) as expected:
+            function(x, BAD)
+        with pytest.raises(expected.type) as actual:
+            fast(x, BAD)
     assert str(actual.value) == str(expected.value)
 
 
@@ -84,7 +115,7 @@ class Eventful(nn.Module):
         if self.has_break:
             torch._dynamo.graph_break()
         self.before += 1
-        self.calls += not (self.has_break or self.is_irreversible)
+        self.calls += 1
         x.add_(torch.rand(4))
         if self.is_irreversible:
             halve(x)
@@ -102,21 +133,95 @@ def outcome(model, ids):
     except IndexError:
         result = None
     assert not torch.is_autocast_enabled("cpu")
-    return result, x, copy.deepcopy(model.state_dict()), torch.rand(2), model.calls
+    return result, x, [buffer.clone() for buffer in model.buffers()], torch.rand(2), model.calls
 
 
 @pytest.mark.parametrize("catches", [False, True], ids=["raises", "catches"])
-@pytest.mark.parametrize("how", ["whole", "break", "trained", "irreversible"])
+@pytest.mark.parametrize("how", ["whole", "break", "trained", "irreversible", "backend"])
 def test_a_failed_call_leaves_what_eager_leaves(same, catches, how):
     model = Eventful(catches, how == "break", how == "irreversible")
-    fast = aicomp.compile(copy.deepcopy(model))
+    fast = (through_torch_compile if how == "backend" else aicomp.compile)(copy.deepcopy(model))
     with torch.set_grad_enabled(how == "trained"), warnings.catch_warnings():
         warnings.simplefilter("ignore", aicomp.FallbackWarning)
         for ids in (GOOD, BAD, GOOD):
             same(outcome(fast, ids), outcome(model, ids))
-    report = aicomp.explain(fast)
-    assert report.kernels
-    assert how not in ("whole", "trained") or all("aten.rand" in item.operation for item in report.fallbacks)
+    if how != "backend":
+        report = aicomp.explain(fast)
+        assert report.kernels
+        assert how == "irreversible" or all(
+            "aten.rand" in it.operation or "Python" in it.operation for it in report.fallbacks
+        )
+
+
+@pytest.mark.parametrize("compile_it", [aicomp.compile, through_torch_compile])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_python_goes_on_from_a_graph_break_as_in_eager(same, compile_it, is_trained):
+    def make():
+        log, count = [], 0
+
+        def look_up(x, /, *rest, scale=2, **named):
+            nonlocal count
+            log.append("before")
+            y = x * random.uniform(1, 2)
+            torch._dynamo.graph_break()
+            count += 1
+            y = y + random.uniform(1, 2) + torch.rand(4)
+            log.append("between")
+            with contextlib.suppress(IndexError):
+                y = y[rest[0]]
+                log.append("found")
+            return [y.sum() * scale + x[named["ids"]] for _ in range(1)], count
+
+        return look_up, log
+
+    def run(function, first, second):
+        random.seed(0), torch.manual_seed(0)
+        try:
+            result = function(x, first, ids=second)
+        except IndexError:
+            result = None
+        return result, random.random(), torch.rand(1)
+
+    (eager, expected), (function, actual), x = make(), make(), torch.randn(5, 4, requires_grad=is_trained)
+    fast = compile_it(function)
+    with torch.set_grad_enabled(is_trained), warnings.catch_warnings():
+        warnings.simplefilter("ignore", aicomp.FallbackWarning)
+        for ids in [(GOOD, GOOD), (BAD, GOOD), (GOOD, BAD), (GOOD, GOOD)]:
+            same(run(fast, *ids), run(eager, *ids))
+            assert actual == expected
+
+
+def test_a_graph_that_cannot_be_compiled_fails_as_in_eager():
+    def look_up(x, ids):
+        log.append(len(log))
+        with torch.no_grad():
+            return x.clone().mT.contiguous().set_(x)[ids]
+
+    log, fast = [], aicomp.compile(look_up)
+    with torch.enable_grad(), pytest.warns(aicomp.FallbackWarning):
+        assert fast(torch.ones(5, 4), GOOD).tolist() == [[1.0] * 4] * 3
+        with pytest.raises(IndexError):
+            fast(torch.ones(5, 4), BAD)
+        assert torch.is_grad_enabled()
+    assert log == [0, 1]
+
+
+def test_a_failure_among_inputs_that_share_memory_keeps_pythons_effects(same):
+    def bump(x, y, ids, log):
+        log.append(1)
+        x.add_(1)
+        return y[ids]
+
+    outcomes = []
+    for function in (bump, aicomp.compile(bump), through_torch_compile(bump)):
+        x, log = torch.zeros(6), []
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", aicomp.FallbackWarning)
+            result = function(x[1:], x[:5], GOOD, log)
+            with pytest.raises(IndexError):
+                function(x[1:], x[:5], BAD, log)
+        outcomes.append((result, x, log))
+    same(outcomes[1:], outcomes[:1] * 2)
 
 
 def test_an_error_from_pytorch_is_caught_and_reported(same):

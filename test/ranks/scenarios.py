@@ -1,6 +1,7 @@
 """What each process of a test does."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import os
@@ -66,6 +67,32 @@ def data_parallel_overlaps_backward(rank, _):
     with record_kernels() as kernels:  # noqa: F811 (the hook reads it)
         loss.backward()
     assert 0 < started[0] < started[1] < len(kernels)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.calls = nn.Sequential(nn.Linear(600, 600), nn.Dropout(), *blocks(600)), []
+
+    def forward(self, x, labels):
+        self.calls.append("start")
+        loss = nn.functional.cross_entropy(self.layers(x), labels)
+        self.calls.append("end")
+        return loss
+
+
+def data_parallel_fails_as_in_eager(*_):
+    """The last of several graphs fails, after the first has drawn random numbers."""
+    model, x, outcomes = Counting(), torch.randn(2, 600), []
+    for module in (aicomp.compile(copy.deepcopy(model)), model):
+        torch.manual_seed(0)
+        shard = nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1)
+        shard(x, torch.tensor([1, 2])).backward()
+        assert module is model or aicomp.explain(module).compilations > 1
+        with pytest.raises(IndexError):
+            shard(x, torch.tensor([1, 999]))
+        outcomes.append((module.calls, torch.rand(1).item()))
+    assert outcomes[0] == outcomes[1]
 
 
 def fully_sharded(rank, _):

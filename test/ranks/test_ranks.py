@@ -9,6 +9,7 @@ from ranks import scenarios
     "scenario",
     [
         scenarios.data_parallel_overlaps_backward,
+        scenarios.data_parallel_fails_as_in_eager,
         scenarios.fully_sharded,
         scenarios.llama_in_two_stages,
         scenarios.stages_of_different_kinds,

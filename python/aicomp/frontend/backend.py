@@ -4,14 +4,14 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import devices, private, progress
-from aicomp.frontend.capture import dynamo, failures, fakes, graphs, repairs
+from aicomp.frontend.capture import dynamo, failures, fakes, graphs, repairs, restarts
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders
@@ -34,13 +34,9 @@ class _Call:
     failures: list[Fallback] = dataclasses.field(default_factory=list)
 
 
-class _StartAgainError(Exception):
-    """The first graph of a call failed, and has changed nothing."""
-
-
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 _shared_journal = Journal()
-_FAILED = Fallback("a call that failed", "this call", "compiled code met an error")
+_OVERLAPPING = Fallback("a function that may fail", "this call", "it writes to inputs that share memory")
 
 
 def backend(module: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None) -> Runner:
@@ -64,7 +60,7 @@ class FrameRunner:
     """Runs the calls of one model that are not one graph, or are trained."""
 
     def __init__(self, options: Options, journal: Journal) -> None:
-        self._journal, self._options = journal, (options := options.uncalibrated)
+        self._journal, options = journal, options.uncalibrated
         self._frames = dynamo.Frames(_backend_for(options), _note_retrace, _note_error if options.fallback else None)
 
     def run(self, frame: Sequence[Any], notes: Sequence[Fallback], may_compile: bool) -> Any:
@@ -72,14 +68,10 @@ class FrameRunner:
         token = _call.set(call)
         try:
             result = self._frames(frame, may_compile)
-        except _StartAgainError:
-            result, call.graphs, notes = _FAILED, {}, [_FAILED]
         finally:
             _call.reset(token)
+            notes = [*notes, *call.failures]
             journal.latest = (lambda: Report(fallbacks=list(notes)), *(graph.report for graph in call.graphs))
-        if result is _FAILED:
-            result = frame[0](*frame[1], **frame[2])
-            _note_replay(journal, self._options, _FAILED)
         for failure in [*call.failures, *(graph.failure for graph in call.graphs)]:
             if failure:
                 journal.notify(failure)
@@ -97,15 +89,15 @@ def _note_retrace(reason: str) -> None:
         call.reason = reason.partition("\n")[0].partition("  #")[0].split(": ", 1)[-1].strip()
 
 
-def _note_replay(journal: Journal, options: Options, fallback: Fallback) -> None:
-    if not options.fallback:
-        raise refuse(fallback)
-    journal.notify(fallback)
-
-
 def _note_error(error: str) -> None:
+    _note_failure(Fallback("a function", "this call", f"tracing it failed: {error}"))
+
+
+def _note_failure(failure: Fallback) -> None:
     if call := _call.get():
-        call.failures.append(Fallback("a function", "this call", f"tracing it failed: {error}"))
+        call.failures.append(failure)
+    else:
+        _shared_journal.notify(failure)
 
 
 class _Graph:
@@ -113,13 +105,15 @@ class _Graph:
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: Options) -> None:
         ending, self._held = dynamo.break_reason(module), list[Tensor]()
+        self._frame = restarts.current_frame()
+        self._may_restart = self._frame.is_unchanged
         if not graphs.needs_gradients(module):
             dynamo.unwrap_floats(module)
             module, self._held = dynamo.lift_attributes(module)
             examples = [*examples, *self._held]
-        self._module, self._options, self._starts_call = module, options, dynamo.is_start_of_call()
+        self._module, self._options = module, options
         self._replay: Replay | None = None
-        self._caught: str | None = None  # A line that may fail inside a `try`.
+        self._need_for_python: Fallback | None = None
         self._codes: list[Code] = []
         self._notes: list[Fallback] = []
         self.failure: Fallback | None = None  # Why all of it runs in PyTorch.
@@ -132,16 +126,17 @@ class _Graph:
         try:
             self._run = self._compile(examples)
             if self._replay:
-                self._run = self._replay.around(self._run, self._run_eagerly, self._note_replay)
+                self._run = self._replay.around(self._run, self._run_again)
         except UntraceableError as error:
             line = user_line(error.stack_trace) if error.stack_trace else graphs.first_line(module)
             self.failure = Fallback("a whole graph", line, str(error))
             if not options.fallback:
                 raise refuse(self.failure) from error
             self._run, self._codes, self._notes = module.forward, [], [self.failure]
-        # The error would come from the graph's call, which is outside the `try`.
-        if self._caught and options.fallback and not (self._starts_call and self._replay):
-            dynamo.skip_frame(f"the `try` around {self._caught} must see its errors")
+            self._frame.is_unchanged = False
+            if need := failures.need_for_python(module, dynamo.has_python_effects()):
+                _note_failure(self.failure)
+                dynamo.skip_frame(str(need))
         if ending:
             self._notes.append(Fallback(PYTHON, user_line(ending[1]), ending[0]))
 
@@ -161,7 +156,9 @@ class _Graph:
         try:
             return self._run(*inputs)
         except OverlapError:
-            return self._infer_in_order(*inputs)
+            if not (self._need_for_python and self._may_restart and self._options.fallback):
+                return self._infer_in_order(*inputs)
+        return self._run_again(_OVERLAPPING, *inputs)
 
     def report(self) -> Report:
         return Report.combined([*(code.report() for code in self._codes), Report(fallbacks=self._notes)])
@@ -189,18 +186,24 @@ class _Graph:
         traced = graphs.trace_graph(graph, inputs_overlap=False)
         if not self._codes:  # It is no backward graph.
             self._replay = failures.replay_for(traced)
-            self._caught = failures.catching_line(traced)
+            self._need_for_python = failures.need_for_python(traced, dynamo.has_python_effects())
+            if self._need_for_python and self._options.fallback and not (self._may_restart and self._replay):
+                dynamo.skip_frame(str(self._need_for_python))
+            self._frame.is_unchanged &= not failures.changes_inputs(traced)
+            self._frame.generators.update(self._replay.generators if self._replay else ())
         return traced
 
     def _note_replay(self, fallback: Fallback) -> None:
-        call = _call.get()
-        _note_replay(call.journal if call else _shared_journal, self._options, fallback)
+        if not self._options.fallback:
+            raise refuse(fallback)
+        _note_failure(fallback)
 
-    def _run_eagerly(self, *inputs: Any) -> Any:
-        """If it can, the whole call starts again, so that Python's own effects and handlers are eager's too."""
-        if self._starts_call and (call := _call.get()) and len(call.graphs) == 1:
-            raise _StartAgainError
-        return failures.run_eagerly(self._module, *inputs)
+    def _run_again(self, fallback: Fallback, *inputs: Any) -> Sequence[Any]:
+        if self._may_restart:
+            raise restarts.RestartError(partial(self._note_replay, fallback))
+        results: Sequence[Any] = failures.run_eagerly(self._module, *inputs)
+        self._note_replay(fallback)
+        return results
 
     def _infer(self, *inputs: Any) -> Sequence[Any]:
         weights, others = [inputs[i] for i in self._weights], [inputs[i] for i in self._others]

@@ -91,7 +91,7 @@ class Dispatcher:
         values = recipe.guards.evaluate(frame)
         if isinstance(values, Mismatch):
             raise NotWholeError(Fallback("the call as one graph", "the call", f"while it was traced, {values.reason}"))
-        self._variants.append(variant := Variant(recipe, recipe.link(self._recompute), self.journal, self._note_replay))
+        self._variants.append(variant := Variant(recipe, recipe.link(self._recompute), self.journal, self._replay))
         self.examples.append(describe_call(*frame[1:]))
         entry = self._select(variant, frame, values)
         self.journal.history.append(Compilation(reason, recipe.inputs, time.perf_counter() - start, bool(stored)))
@@ -159,9 +159,11 @@ class Dispatcher:
         self._give_notice(fallback := Fallback("the whole model", "this call", reason))
         return self._run_model(frame, [fallback])
 
-    def _note_replay(self, fallback: Fallback) -> None:
+    def _replay(self, fallback: Fallback, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = model(*args, **kwargs)
         self.journal.latest = (lambda: Report(fallbacks=[fallback]),)
         self._give_notice(fallback)
+        return result
 
     def _give_notice(self, fallback: Fallback) -> None:
         if not self.options.fallback:

@@ -14,8 +14,6 @@ from aicomp.errors import CompileError
 from aicomp.frontend.host import OverlapError
 from aicomp.frontend.report import Fallback
 
-Notify = Callable[[Fallback], None]
-
 
 @dataclass(frozen=True)
 class Replay:
@@ -23,9 +21,9 @@ class Replay:
 
     generators: tuple[torch.device, ...]
 
-    def around(self, run: Callable[..., Any], eager: Callable[..., Any], notify: Notify) -> Callable[..., Any]:
-        """`notify` hears of the calls that only PyTorch could finish."""
-        generators = [_generator(device) for device in self.generators]
+    def around(self, run: Callable[..., Any], again: Callable[..., Any]) -> Callable[..., Any]:
+        """`again` is given the `Fallback` to report if PyTorch finishes the call, and the call's arguments."""
+        generators = [generator_of(device) for device in self.generators]
 
         def attempt(*args: Any) -> Any:
             states = [generator.get_state() for generator in generators] if generators else []
@@ -38,14 +36,12 @@ class Replay:
                 detail = str(error).strip().partition("\n")[0]
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-            result = eager(*args)
-            notify(Fallback(f"a call that failed ({detail})", "this call", reason))
-            return result
+            return again(Fallback(f"a call that failed ({detail})", "this call", reason), *args)
 
         return attempt
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]

@@ -10,7 +10,7 @@ from torch import Tensor
 from aicomp.frontend.deferred import Deferred, Recompute
 from aicomp.frontend.guards import Guards, Mismatch
 from aicomp.frontend.plan import Code, Plan
-from aicomp.frontend.replay import Notify, Replay
+from aicomp.frontend.replay import Replay
 from aicomp.frontend.report import Fallback, Journal, Report
 from aicomp.frontend.warm import Changes, WarmCheck
 
@@ -45,18 +45,14 @@ class Recipe:
         return self.deferred.around(code, recompute) if self.deferred else code
 
 
-def _call_eagerly(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return model(*args, **kwargs)
-
-
 class Variant:
-    """A recipe at work on one model."""
+    """A recipe at work on one model. `again` makes a call that has failed in PyTorch: see `Replay.around`."""
 
-    def __init__(self, recipe: Recipe, code: Code, journal: Journal, notify: Notify) -> None:
+    def __init__(self, recipe: Recipe, code: Code, journal: Journal, again: Callable[..., Any]) -> None:
         self.recipe, self.code = recipe, code
         self.warm: Callable[[Any, Any], Any] | None = None
         self.is_current: Callable[[], object] = bool  # Whether the model is as `warm` expects.
-        self._journal, self._notify, self._changes = journal, notify, Changes()
+        self._journal, self._again, self._changes = journal, again, Changes()
 
     def entry(self, values: list[Any]) -> Callable[..., Any]:
         """A function of the model, `args` and `kwargs`, for a call whose guards' steps gave these values."""
@@ -65,11 +61,11 @@ class Variant:
     def _entries(self, values: list[Any]) -> Callable[[Sequence[Tensor]], Callable[..., Any]]:
         scope = {name: values[step] for name, step in self.recipe.globals.items()}
         bytecode, name, bind = self.recipe.bytecode, self.recipe.graph_name, self.code.bind
-        replay, notify = self.recipe.replay, self._notify
+        replay, again = self.recipe.replay, self._again
 
         def entry(weights: Sequence[Tensor]) -> Callable[..., Any]:
             function = types.FunctionType(bytecode, {**scope, name: bind(weights)})
-            return replay.around(function, _call_eagerly, notify) if replay else function
+            return replay.around(function, again) if replay else function
 
         return entry
 

@@ -17,6 +17,7 @@ import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, exc, pgo, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import base
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 from torch._inductor import config as inductor_config
@@ -37,7 +38,6 @@ _SETTINGS = {
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
 }
-_SCOPE_NAME = "aicomp.captured"
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's default, the garbage collector takes an eighth of a compilation.
 
 # What varied in the calls so far, by Dynamo's name for each tensor and integer.
@@ -70,6 +70,7 @@ class Captured:
     scope: dict[str, Any]  # Its other globals.
     output: Any  # Dynamo's `OutputGraph`, with the guards.
     history: History
+    has_python_effects: bool = False
 
     def release(self) -> None:
         """Drops Dynamo's weak references to the model's tensors, which make `torch.utils.swap_tensors` fail."""
@@ -124,6 +125,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
         }
         graph = fx.GraphModule(module, copy.deepcopy(module.graph))
         found.update(graph=graph, examples=list(examples), weights=weights, graph_name=module.meta["backend_id"])
+        found.update(has_python_effects=has_python_effects())
         # Dynamo goes on to write bytecode that fetches each input. Without the weights, that costs a call nothing.
         for position in weights:
             for user in list(inputs[position].users):
@@ -139,7 +141,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
     random_state, closure = random.getstate(), cast(Any, ())
     try:
         with (
-            _working(work),
+            repairs.working(work),
             layers.padding_as_in_eager(),
             layers.traceable_layers(),
             utils.get_metrics_context(),
@@ -163,16 +165,7 @@ def _function_modes_set_aside() -> AbstractContextManager[Any]:
 
 def _new_call() -> types.FunctionType:
     """Dynamo keeps what it compiles on a function's code and in its globals, so each model gets its own."""
-    return types.FunctionType(call.__code__.replace(), {"__builtins__": vars(builtins), "__name__": _SCOPE_NAME})
-
-
-@contextmanager
-def _working(work: repairs.Work) -> Iterator[None]:
-    token = repairs.current.set(work)
-    try:
-        yield
-    finally:
-        repairs.current.reset(token)
+    return types.FunctionType(call.__code__.replace(), {"__builtins__": vars(builtins), "__name__": "aicomp.captured"})
 
 
 @contextmanager
@@ -198,7 +191,7 @@ class Frames:
 
     def __call__(self, frame: Sequence[Any], may_compile: bool) -> Any:
         try:
-            with config.patch(suppress_errors=self._work.on_error is not None), _working(self._work):
+            with config.patch(suppress_errors=self._work.on_error is not None), repairs.working(self._work):
                 return (self._compiling if may_compile else self._running)(*frame)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
@@ -224,12 +217,14 @@ def break_reason(module: fx.GraphModule) -> tuple[str, str] | None:
     return str(CaptureError(Exception(reason.reason))), stack
 
 
-def is_start_of_call() -> bool:
-    """Called from a backend: whether nothing of the model's has run when this graph does."""
+def has_python_effects() -> bool:
+    """Called from a backend: whether the frame changes an object that was there before it."""
     try:
-        return bool(InstructionTranslator.current_tx().f_globals.get("__name__") == _SCOPE_NAME)
+        effects = InstructionTranslator.current_tx().output.side_effects
     except AttributeError:  # The graph is not Dynamo's.
         return False
+    changed = (variable.mutation_type for variable in effects._get_modified_vars())
+    return any(isinstance(kind, base.AttributeMutationExisting | base.ValueMutationExisting) for kind in changed)
 
 
 def skip_frame(reason: str) -> None:

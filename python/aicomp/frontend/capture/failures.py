@@ -16,8 +16,10 @@ from torch import fx
 from aicomp.frontend.capture.recorder import BOOKKEEPING
 from aicomp.frontend.capture.retrace import Traced
 from aicomp.frontend.replay import Replay
+from aicomp.frontend.report import PYTHON, Fallback, user_line
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_DRAWING_FROM_NUMBERS = ("aten.rand", "aten.native_dropout", "aten.bernoulli.p", "aten.bernoulli_.float")
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
 
@@ -33,6 +35,13 @@ def fails_after_changes(traced: Traced) -> bool:
     """Whether it may fail once it has done what cannot be undone, such as calling an operator that writes an input."""
     first = next((node for node in traced.graph.nodes if node.meta.get("is_irreversible")), None)
     return first is not None and any(node >= first for node in _fallible(traced))
+
+
+def changes_inputs(traced: Traced) -> bool:
+    """For a forward graph, AOTAutograd makes the writes."""
+    derived = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    is_irreversible = any(node.meta.get("is_irreversible") for node in traced.graph.nodes)
+    return is_irreversible or bool(derived and derived.mutated_inp_runtime_indices)
 
 
 def replay_for(traced: Traced) -> Replay | None:
@@ -53,18 +62,28 @@ def _random_devices(traced: Traced) -> Iterator[torch.device]:
                 yield from _random_devices(branch)
 
 
-def catching_line(traced: Traced) -> str | None:
-    """A line of the model, as "file:line", that may fail inside a `try` which would catch the error."""
-    for node in _fallible(traced):
-        for file, line in _FRAME.findall(node.meta.get("stack_trace") or ""):
+def need_for_python(graph: Traced | fx.GraphModule, has_python_effects: bool) -> Fallback | None:
+    """Why only Python can leave things as eager would, should the graph fail where the call cannot be made again.
+    Of a graph that could not be decomposed, any node may fail."""
+    is_compiled = isinstance(graph, Traced)
+    nodes = filter(_depends_on_values, _fallible(graph)) if isinstance(graph, Traced) else graph.graph.nodes
+    for node in nodes:
+        stack = node.meta.get("stack_trace") or ""
+        if has_python_effects:
+            return Fallback(PYTHON, user_line(stack), "if it fails, the Python before it must have taken effect")
+        for file, line in _FRAME.findall(stack):
             source = "" if file.startswith(_TORCH) else "".join(linecache.getlines(file))
-            if any(int(line) in lines for lines in _caught_lines(source)):
-                return f"{file}:{line}"
+            if any(int(line) in lines for lines in _handled_lines(source, is_compiled)):
+                return Fallback(PYTHON, f"{file}:{line}", "a `try` or `with` around it must see its errors")
     return None
 
 
+def _depends_on_values(node: fx.Node) -> bool:
+    return not any(name in str(node.target) for name in _DRAWING_FROM_NUMBERS)
+
+
 @lru_cache(64)
-def _caught_lines(source: str) -> list[range]:
+def _handled_lines(source: str, is_compiled: bool) -> list[range]:
     try:
         statements = ast.walk(ast.parse(source))
     except SyntaxError:  # The file has been edited, or is a notebook's cell.
@@ -72,8 +91,14 @@ def _caught_lines(source: str) -> list[range]:
     return [
         range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1)
         for statement in statements
-        if isinstance(statement, ast.Try) and any(_may_catch(handler.type) for handler in statement.handlers)
+        if isinstance(statement, ast.Try | ast.With) and _handles_errors(statement, is_compiled)
     ]
+
+
+def _handles_errors(statement: ast.Try | ast.With, is_compiled: bool) -> bool:
+    if isinstance(statement, ast.With):  # Compiled code never enters one such as `torch.no_grad()`.
+        return not (is_compiled and all(ast.unparse(it.context_expr).startswith("torch.") for it in statement.items))
+    return bool(statement.finalbody) or any(_may_catch(handler.type) for handler in statement.handlers)
 
 
 def _may_catch(kinds: ast.expr | None) -> bool:

@@ -3,22 +3,23 @@
 import logging
 import numbers
 import operator
+import random
 import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 from torch import Tensor, nn
-from torch._dynamo import convert_frame, pgo, source, trace_rules
+from torch._dynamo import convert_frame, exc, pgo, source, trace_rules
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable, misc, user_defined
 from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend import private
@@ -34,10 +35,20 @@ class Work:
     sizes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))  # Those seen, for each function.
 
 
-# Unless this is set, the corrections change nothing that worked, and leave the user's own `torch.compile` alone.
+_AS_BACKEND = Work()  # Under `torch.compile`, whose settings, record of sizes and logs stay the user's.
+# Unless this is set, the corrections change nothing that worked, and leave other backends alone.
 current: ContextVar[Work | None] = ContextVar("current", default=None)
 _BY_IDENTITY = (type, types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _LAYERS = str(Path(nn.modules.__file__).parent)
+
+
+@contextmanager
+def working(work: Work | None) -> Iterator[None]:
+    token = current.set(work)
+    try:
+        yield
+    finally:
+        current.reset(token)
 
 
 def _is_skipped(code: Any, *args: Any, **kwargs: Any) -> bool:
@@ -67,6 +78,9 @@ def _build_variable(self: Any, value: Any) -> Any:
             install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))
             install_guard(self.source.make_guard(GuardBuilder.EQUALS_MATCH))
             return ConstantVariable.create(cast(Any, value).item(), source=self.source)
+        if type(value) is random.Random:  # Dynamo would compile its state in.
+            install_guard(self.source.make_guard(GuardBuilder.TYPE_MATCH))
+            return user_defined.UserDefinedObjectVariable(value, source=self.source)
         if isinstance(value, types.FunctionType):
             install_guard(self.source.make_guard(GuardBuilder.CLOSURE_MATCH))
         elif isinstance(value, _BY_IDENTITY):
@@ -74,6 +88,13 @@ def _build_variable(self: Any, value: Any) -> Any:
         elif isinstance(value, types.MethodType) and isinstance(value.__self__, type):
             install_guard(source.AttrSource(self.source, "__self__").make_guard(GuardBuilder.ID_MATCH))
     return _dynamo_build_variable(self, value)
+
+
+def _draw_random(*args: Any) -> Any:
+    """Dynamo passes a number from `random` as a tensor of the wrong type, and some it draws only once."""
+    if current.get():
+        exc.unimplemented(gb_type="random", context="", explanation="Python draws a random number", hints=[])
+    return _dynamo_draw_random(*args)
 
 
 def _remove_unused(self: Any) -> None:
@@ -97,21 +118,30 @@ def _tensor_attribute(self: Any, tx: Any, name: str) -> Any:
 
 def _compile_frame(*args: Any, **kwargs: Any) -> Any:
     """Changing the settings around each call instead would cost more than a small model does."""
-    work = current.get()
-    with work.settings() if work else nullcontext():
+    work = current.get() or (_AS_BACKEND if any(map(_is_our_backend, args)) else None)
+    with working(work), work.settings() if work else nullcontext():
         return _dynamo_compile_frame(*args, **kwargs)
+
+
+def _is_our_backend(value: Any) -> bool:
+    """Dynamo wraps a backend in several layers."""
+    owner = value.__self__ if isinstance(value, types.MethodType) else value
+    for name in ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"):
+        if (inner := getattr(owner, name, None)) is not None:
+            return _is_our_backend(inner)
+    return isinstance(value, types.FunctionType) and value.__module__ == "aicomp.frontend.backend"
 
 
 def _sizes_seen() -> Any:
     """Dynamo would make a size symbolic because it differs between two models."""
     work = current.get()
-    return work.sizes if work else _dynamo_sizes_seen()
+    return _dynamo_sizes_seen() if work is None or work is _AS_BACKEND else work.sizes
 
 
 def _keep_quiet(record: logging.LogRecord) -> bool:
     """Dynamo logs pages of its own stack for a graph break or a bad input. `explain`, or eager's error, says more."""
     work = current.get()
-    if work is None or record.levelno < logging.WARNING:
+    if work is None or work is _AS_BACKEND or record.levelno < logging.WARNING:
         return True
     if work.on_error and record.exc_info and record.name == convert_frame.__name__:
         work.on_error(str(record.exc_info[1]).strip().partition("\n\n")[0])
@@ -122,6 +152,8 @@ for _logger in (convert_frame.__name__, "torch._dynamo.variables.tensor", "torch
     logging.getLogger(_logger).addFilter(_keep_quiet)
 _dynamo_build_variable = VariableBuilder.__call__
 VariableBuilder.__call__ = _build_variable  # type: ignore[method-assign]
+_dynamo_draw_random = user_defined.call_random_fn
+user_defined.call_random_fn = misc.call_random_fn = _draw_random  # type: ignore[attr-defined]
 _dynamo_remove_unused = OutputGraph.remove_unused_graphargs
 OutputGraph.remove_unused_graphargs = _remove_unused  # type: ignore[method-assign]
 _dynamo_tensor_attribute = TensorVariable.dynamic_getattr

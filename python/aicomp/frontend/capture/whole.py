@@ -63,8 +63,9 @@ def _compile(
         if deferred and not graphs.can_run_again(traced):
             raise NotWholeError(None)
         replay = failures.replay_for(traced)
-        if options.fallback and not replay and (line := failures.catching_line(traced)):
-            raise NotWholeError(Fallback(PYTHON, line, "a `try` around it must see its errors"))
+        needs_python = options.fallback and not replay
+        if needs_python and (need := failures.need_for_python(traced, captured.has_python_effects)):
+            raise NotWholeError(need)
         plan = make_plan(traced, positions, options, inputs_overlap, examples=captured.examples)
         inputs = graphs.describe_inputs(graph, positions)
         is_portable = plan.is_portable and _calls_only_pytorch(graph) and not (deferred and deferred.owner)

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch import config, partitioners
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
@@ -21,7 +21,7 @@ from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import fake_value
 from aicomp.frontend.plan import Runner
 from aicomp.frontend.training.decompositions import decompositions
-from aicomp.frontend.training.joint import keep_random_numbers, take_sizes_from_inputs
+from aicomp.frontend.training.joint import ForwardRecord, keep_random_numbers, take_sizes_from_inputs
 from aicomp.frontend.training.layouts import Layouts
 from aicomp.frontend.training.pieces import in_pieces
 from aicomp.frontend.training.recompute import choose_saved
@@ -51,9 +51,15 @@ def with_backward(
         # oneDNN's LSTM keeps what its gradient needs only in gradient mode, and that gradient crashes without it.
         no_onednn = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
         library = no_onednn if _recurrences(module) else nullcontext()
-        with config.patch(_SETTINGS), fakes.eager_definitions(), recurrences.redefined(), library:
+        with (
+            config.patch(_SETTINGS),
+            fakes.eager_definitions(),
+            recurrences.redefined(),
+            library,
+            compiler.record.taken(),
+        ):
             runner: Runner = derive(module, list(examples))
-    except (CompileError, UntraceableError, RestartAnalysis):
+    except (CompileError, UntraceableError, RestartAnalysis, SkipFrame):
         raise
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         raise UntraceableError(f"its gradients need {error.func}, whose size or value depends on data") from error
@@ -85,6 +91,7 @@ class _Compiler:
 
     def __init__(self, compile_graph: Callable[[fx.GraphModule], Runner]) -> None:
         self._compile_graph, self._layouts = compile_graph, Layouts(fx.Graph())
+        self.record = ForwardRecord()
 
     def partition(self, joint: fx.GraphModule, examples: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         by_pytorch = partitioners.choose_saved_values_set
@@ -110,6 +117,7 @@ class _Compiler:
     def forward(self, graph: fx.GraphModule, _: Any) -> Any:
         # Our kernels never write to their inputs. Unless told so, AOTAutograd refuses `retain_graph`.
         cast(Any, TracingContext.get().fw_metadata).bw_donated_idxs = []
+        self.record.restore_unused(graph)
         return make_boxed_func(self._compile(graph))
 
     def backward(self, graph: fx.GraphModule, _: Any) -> Any:

@@ -1,14 +1,52 @@
-"""Corrections to AOTAutograd's joint graph, before it is cut into a forward and a backward one."""
+"""Corrections to AOTAutograd's joint graph, which is cut into a forward and a backward one."""
 
 import math
 import operator
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd import graph_capture
 from torch.utils.checkpoint import CheckpointPolicy
 
 from aicomp.frontend.capture import fakes
+
+
+class ForwardRecord:
+    """The forward operators as they were traced. AOTAutograd drops the unused ones, though they may have to fail."""
+
+    def __init__(self) -> None:
+        self._graph, self._owner = fx.Graph(), torch.nn.Module()
+
+    def taken(self) -> AbstractContextManager[Any]:
+        trace = graph_capture._create_graph
+
+        def trace_and_copy(*args: Any, **kwargs: Any) -> fx.GraphModule:
+            joint = self._owner = trace(*args, **kwargs)
+            self._graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+            for node in joint.graph.nodes:
+                if (
+                    node.op != "output"
+                    and "backward" not in node.meta.get("partitioner_tag", "")
+                    and all(operand in copies for operand in node.all_input_nodes)
+                ):
+                    copies[node] = self._graph.node_copy(node, copies.__getitem__)
+            return joint
+
+        return mock.patch.object(graph_capture, "_create_graph", trace_and_copy)
+
+    def restore_unused(self, forward: fx.GraphModule) -> None:
+        """Those that cannot fail are dropped again when the graph is decomposed."""
+        graph, present = forward.graph, {node.name: node for node in forward.graph.nodes}
+        with graph.inserting_before(graph.output_node()):
+            for node in self._graph.nodes:
+                is_missing = node.name not in present and node.op != "placeholder"
+                if is_missing and all(operand.name in present for operand in node.all_input_nodes):
+                    if node.op == "get_attr":
+                        setattr(forward, node.target, getattr(self._owner, node.target))
+                    present[node.name] = graph.node_copy(node, lambda operand: present[operand.name])
 
 
 def keep_random_numbers(graph: fx.Graph) -> None:
