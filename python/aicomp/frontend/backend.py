@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import devices, private, progress
-from aicomp.frontend.capture import dynamo, failures, fakes, graphs, repairs, restarts
+from aicomp.frontend.capture import assumptions, dynamo, failures, fakes, graphs, restarts
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders
@@ -47,7 +47,7 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], options: dict[str, 
 def _compile_graph(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Runner:
     start, call = time.perf_counter(), _call.get()
     is_on_cpu = all(example.is_cpu for example in examples if isinstance(example, Tensor))
-    repairs.guard_what_dynamo_assumes(tuple if is_on_cpu else devices.precision_settings)
+    assumptions.guard_methods_and_hooks(tuple if is_on_cpu else devices.precision_settings)
     with progress.showing("a graph"):
         graph = _Graph(module, examples, options)
     if call:
@@ -70,7 +70,7 @@ class FrameRunner:
             result = self._frames(frame, may_compile)
         finally:
             _call.reset(token)
-            notes = [*notes, *call.failures]
+            notes = [*notes, *dict.fromkeys(call.failures)]
             journal.latest = (lambda: Report(fallbacks=list(notes)), *(graph.report for graph in call.graphs))
         for failure in [*call.failures, *(graph.failure for graph in call.graphs)]:
             if failure:

@@ -59,6 +59,7 @@ SCOPE: dict[str, Any] = {
     "torch": torch,
 }
 LOCALS = ("model", "args", "kwargs")
+STEP_NAME = re.compile(r"\bv(\d+)\b")
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class Guards:
     steps: tuple[Step, ...]
     facts: tuple[Fact, ...]  # In the order of their steps.
     expected: tuple[Any, ...]
-    conditions: tuple[str, ...]  # On symbolic sizes, as Python in which v3 is the value of step 3.
+    conditions: tuple[str, ...]  # On sizes and identities, as Python in which v3 is the value of step 3.
     opaque: tuple[object, ...]  # Keeps alive the objects that are known by their addresses.
 
     def evaluate(self, frame: Sequence[Any]) -> list[Any] | Mismatch:
@@ -148,7 +149,7 @@ class Guards:
             except ArithmeticError:
                 holds = False
             if not holds:
-                named = re.sub(r"\bv(\d+)\b", lambda match: self.name(int(match[1])), condition)
+                named = STEP_NAME.sub(lambda match: self.name(int(match[1])), condition)
                 return Mismatch(len(self.facts), f"{named} no longer holds")
         return values
 

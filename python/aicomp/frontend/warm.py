@@ -6,6 +6,7 @@ nothing: the caller then evaluates the guards in full, and has a new function wr
 """
 
 import ctypes
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from aicomp.frontend import private
 from aicomp.frontend.fingerprints import ATOMS, Describer, Freedom, describe_tensor, masked
-from aicomp.frontend.guards import SCOPE, STEPS, Fact, Guards, Result, Step, take
+from aicomp.frontend.guards import SCOPE, STEP_NAME, STEPS, Fact, Guards, Result, Step, take
 from aicomp.frontend.snapshot import Snapshot, version_of
 from aicomp.frontend.witnesses import Witnesses
 
@@ -68,7 +69,8 @@ class WarmCheck:
         self._add_tensors()
         self._add_settings()
         for condition in guards.conditions:
-            self.require(condition)
+            if not all(self.pinned[int(number)] for number in STEP_NAME.findall(condition)):
+                self.require(STEP_NAME.sub(lambda name: self.names[int(name[1])], condition))
 
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return MISS")
@@ -115,6 +117,7 @@ class WarmCheck:
         key = self._values[step.key.step] if type(step.key) is Result else step.key
         start = None if step.start is None else self._values[step.start]
         is_fixed = all(self.pinned[operand] for operand in operands if operand is not None)
+        is_fixed = is_fixed and not isinstance(start, weakref.ref)  # Pinning would keep the object alive.
         is_fixed = is_fixed and not (isinstance(value, (*ATOMS, Tensor)) and self._keeps_changing(number))
         if is_fixed and self._witnesses.cover(step.kind, start, key, value):
             self._pin(number)

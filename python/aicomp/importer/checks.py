@@ -36,7 +36,7 @@ def may_fail(node: fx.Node) -> bool:
     name, result = node.target.overloadpacket.__name__, node.meta["val"]
     if name in _DIVIDING and isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex()):
         return not (isinstance(node.args[1], int) and node.args[1])
-    return name in _INDEXING
+    return name in _INDEXING or (name == "searchsorted" and node.kwargs.get("sorter") is not None)
 
 
 def add_checks(block: ir.Block, results: Sequence[ir.Value], suspects: Sequence[ir.Location]) -> list[ir.Value]:

@@ -17,15 +17,15 @@ import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, exc, pgo, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import base
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from aicomp import extensions
-from aicomp.frontend.capture import layers, recurrences, repairs, symbolic_tracing
+from aicomp.frontend.capture import assumptions, imitations, layers, recurrences, symbolic_tracing  # noqa: F401
 from aicomp.frontend.capture.retrace import fake_value, placeholders
+from aicomp.frontend.capture.work import Work, working
 
 _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # A module that counts its calls would be compiled for each count.
@@ -133,7 +133,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
             module.graph.erase_node(inputs[position])
         return call
 
-    function, work = _new_call(), repairs.Work()
+    function, work = _new_call(), Work()
     code, scope, sizes = function.__code__, function.__globals__, work.sizes[pgo.CodeId.make(function.__code__)]
     for history in histories:
         for name, entry in history.items():
@@ -141,7 +141,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
     random_state, closure = random.getstate(), cast(Any, ())
     try:
         with (
-            repairs.working(work),
+            working(work),
             layers.padding_as_in_eager(),
             layers.traceable_layers(),
             utils.get_metrics_context(),
@@ -187,11 +187,11 @@ class Frames:
         self._compiling = torch._dynamo.optimize(backend, guard_fail_fn=lambda fail: on_retrace(fail.reason))(function)
         self._running = torch._dynamo.run(function)
         weakref.finalize(self, _forget, function).atexit = False
-        self._work = repairs.Work(_frame_settings, on_error)
+        self._work = Work(_frame_settings, on_error)
 
     def __call__(self, frame: Sequence[Any], may_compile: bool) -> Any:
         try:
-            with config.patch(suppress_errors=self._work.on_error is not None), repairs.working(self._work):
+            with config.patch(suppress_errors=self._work.on_error is not None), working(self._work):
                 return (self._compiling if may_compile else self._running)(*frame)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
@@ -223,8 +223,7 @@ def has_python_effects() -> bool:
         effects = InstructionTranslator.current_tx().output.side_effects
     except AttributeError:  # The graph is not Dynamo's.
         return False
-    changed = (variable.mutation_type for variable in effects._get_modified_vars())
-    return any(isinstance(kind, base.AttributeMutationExisting | base.ValueMutationExisting) for kind in changed)
+    return any(map(assumptions.was_there_before, effects._get_modified_vars()))
 
 
 def skip_frame(reason: str) -> None:

@@ -19,7 +19,13 @@ from aicomp.frontend.replay import Replay
 from aicomp.frontend.report import PYTHON, Fallback, user_line
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_DRAWING_FROM_NUMBERS = ("aten.rand", "aten.native_dropout", "aten.bernoulli.p", "aten.bernoulli_.float")
+_DRAWING_FROM_NUMBERS = (
+    "aten.rand",
+    "aten.native_dropout",
+    "aten.bernoulli.p",
+    "aicomp.bernoulli",
+    "aten.bernoulli_.float",
+)
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
 
@@ -69,6 +75,8 @@ def need_for_python(graph: Traced | fx.GraphModule, has_python_effects: bool) ->
     nodes = filter(_depends_on_values, _fallible(graph)) if isinstance(graph, Traced) else graph.graph.nodes
     for node in nodes:
         stack = node.meta.get("stack_trace") or ""
+        if not is_compiled and node.target is torch._assert_async:
+            return Fallback(PYTHON, user_line(stack), "the graph's form of `assert` raises another error")
         if has_python_effects:
             return Fallback(PYTHON, user_line(stack), "if it fails, the Python before it must have taken effect")
         for file, line in _FRAME.findall(stack):

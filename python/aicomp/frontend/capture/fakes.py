@@ -8,13 +8,18 @@ from typing import Any
 import sympy
 import torch
 from torch._decomp.decompositions import upsample_compute_output_size
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace as _composite_operators
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -90,6 +95,13 @@ def _resize(operator: Any, image: torch.Tensor, sizes: Any, *others: Any) -> Any
 def without(kind: type) -> AbstractContextManager[Any]:
     """Sets the innermost dispatch mode aside, and gives it, if it is of that kind."""
     return unrecorded() if isinstance(_get_current_dispatch_mode(), kind) else nullcontext()
+
+
+@contextmanager
+def for_real() -> Iterator[None]:
+    """Operators run on real tensors, unseen."""
+    with _disable_current_modes(), no_python_dispatcher():
+        yield
 
 
 def is_making_graph() -> bool:

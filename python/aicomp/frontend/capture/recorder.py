@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from aicomp import importer
 from aicomp.frontend import devices, host
-from aicomp.frontend.capture import backward, fakes, floats
+from aicomp.frontend.capture import backward, fakes, floats, refusals
 from aicomp.frontend.capture.views import SPLITS, View, is_view
 
 aten = torch.ops.aten
@@ -107,6 +107,8 @@ class Recorder(fakes.TorchDispatchMode):
         if fakes.is_composite(func) and (func not in self._decompositions or is_view(func)):
             return self._recording(func.decompose, *args, **kwargs)
         args, kwargs = fakes.tree_map_only(Tensor, self._fake, (args, kwargs))
+        if "original_aten" not in self.origin and (refusal := refusals.why_refused(func, args, kwargs)):
+            raise UntraceableError(refusal, self.origin.get("stack_trace"))
         if torch.Tag.inplace_view in func.tags:
             return self._change_view(func, args, kwargs)
         if written := fakes.written_arguments(func, args, kwargs):
@@ -315,6 +317,14 @@ class Recorder(fakes.TorchDispatchMode):
         result = func(*args, **kwargs)
         if not all(fakes.same_sizes(tensor.shape, shape) for tensor, shape in zip(written, before, strict=True)):
             raise UntraceableError(f"{func} resizes its output")
+        for tensor in written:
+            root = self._entries[id(tensor)].root
+            operands = [operand for operand in _tensors((args, kwargs)) if operand is not tensor]
+            views = [operand for operand in operands if self._entries[id(operand)].root is root]
+            if views and refusals.overlap_in_part(
+                tensor, views, may_coincide=not fakes.output_names(func) or torch.Tag.pointwise in func.tags
+            ):
+                raise UntraceableError(f"{func} writes to memory that it also reads", self.origin.get("stack_trace"))
 
         def compute() -> bool:
             values.extend(self._new_values(func, args, kwargs, result))

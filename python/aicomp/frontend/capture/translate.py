@@ -39,8 +39,17 @@ _STEP_GUARDS = {
     **dict.fromkeys(["DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"], ("contains", "key")),
     **dict.fromkeys(["NOT_NONE_MATCH", "WEAKREF_ALIVE"], ("is not None", None)),
 }
-# Dynamo decides how to call an object from these, without tracing them.
-_PROTOCOL = ("__call__", "_call_impl", "forward", "__getattr__", "__getattribute__", "__setattr__")
+# Dynamo decides how to call or test an object from these, without tracing them.
+_PROTOCOL = (
+    "__call__",
+    "_call_impl",
+    "forward",
+    "__getattr__",
+    "__getattribute__",
+    "__setattr__",
+    "__bool__",
+    "__len__",
+)
 _LIBRARIES = (str(Path(torch.__file__).parent) + "/", "<frozen", "<string>", str(Path(__file__).parent) + "/")
 
 
@@ -52,6 +61,7 @@ class Translator:
         self._step, self._values = self.steps.add, self.steps.values
         self._facts: dict[Fact, None] = {}
         self._tensors: dict[int, tuple[Any, Any]] = {}  # The sizes and strides that each was traced with.
+        self._distinct: list[list[int]] = []  # Steps that give different objects.
         self._classes: set[type] = set()
         self._functions: set[int] = set()
         self._traced = {id(code): code for code in captured.output.traced_code}
@@ -102,7 +112,7 @@ class Translator:
 
     def finish(self) -> Guards:
         """Comes after compiling, which may fix a symbolic size or put conditions on it."""
-        conditions = self._conditions()
+        conditions = (*self._conditions(), *map(_all_differ, self._distinct))
         for step, (sizes, strides) in self._tensors.items():
             self._facts[Fact(step, "tensor", (_freedom(sizes), _freedom(strides)))] = None
         for step in self.steps.identities:
@@ -151,6 +161,10 @@ class Translator:
         elif name in _STEP_GUARDS:
             kind, argument = _STEP_GUARDS[name]
             self._expect(self._step(kind, step, arguments[argument] if argument else None))
+        elif name == "expected":
+            self._expect(self._step(arguments["kind"], step, arguments["key"]))
+        elif name == "distinct":
+            self._distinct.append([step, *map(self.steps.of_source, arguments["others"])])
         elif name == "DUPLICATE_INPUT":
             self._expect(self._step("is", step, Result(self.steps.of_source(arguments["source_b"]))))
         elif name == "TENSOR_MATCH" and type(value) is float:
@@ -206,7 +220,7 @@ class Translator:
         self._classes.add(kind)
         bases = [base for base in kind.__mro__ if is_mutable(base)]
         names = {name for base in bases for name, item in vars(base).items() if self._was_traced(item)}
-        if not names:
+        if not names and kind.__module__.partition(".")[0] in ("torch", *sys.stdlib_module_names):
             return
         order = self._step("attribute", step, "__mro__")
         self._expect(self._step("length", order))
@@ -269,6 +283,10 @@ class Translator:
                 re.sub(r"source(\d+)", lambda it: f"v{self.steps.locate(sources[int(it[1])])}", condition)
             )
         return tuple(dict.fromkeys(conditions))
+
+
+def _all_differ(steps: Sequence[int]) -> str:
+    return f"len({{{', '.join(f'id(v{step})' for step in steps)}}}) == {len(steps)}"
 
 
 def _freedom(numbers: Iterable[Any]) -> tuple[bool, ...]:

@@ -95,7 +95,7 @@ def _is_pure(node: fx.Node) -> bool:
 def _recomputing(node: fx.Node, known: dict[str, float]) -> float:
     if node.op == "get_attr":
         return 0
-    if node.op == "placeholder" or not _is_pure(node):
+    if node.op == "placeholder" or not _is_pure(node) or "val" not in node.meta:  # A check gives no value.
         return math.inf
     if node.target is operator.getitem or _only_views(node) or isinstance(node.meta["val"], fakes.SYMBOLIC):
         return 0

@@ -1,0 +1,269 @@
+"""Ordinary Python in a model does what it does in eager PyTorch, call after call, while things change around it."""
+
+import copy
+import dataclasses
+import functools
+import gc
+import os
+import random
+import types
+import warnings
+import weakref
+from collections import OrderedDict, deque
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+import aicomp
+from aicomp.frontend.backend import backend
+
+CASES = {}
+SHARED = torch.ones(4, 6)
+
+
+class Plain:
+    pass
+
+
+def case(make):
+    """`make()` gives a function, what to do before call number i (which may give its arguments), and its state."""
+    CASES[make.__name__] = make
+
+
+def stateless(name, function, arguments=lambda _: None):
+    CASES[name] = lambda: (function, arguments, None)
+
+
+def stateful(name, make, function, change=lambda state, i: None):
+    def build():
+        state = make()
+        return lambda x: function(x, state), lambda i: (change(state, i), None)[1], state
+
+    CASES[name] = build
+
+
+def toggle(table, i):
+    table.update(extra=i + 2) if i % 2 else table.pop("extra", None)
+
+
+def pair(make):
+    """The second object is the first in every other call."""
+    return lambda i: (torch.randn(4, 6), first := make(), first if i % 2 else make())
+
+
+def rows(*counts):
+    return lambda i: (torch.randn(counts[i], 6),)
+
+
+def or_else(function, error):
+    def attempt(x, state):
+        try:
+            return x * function(state)
+        except error:
+            return x + 1
+
+    return attempt
+
+
+stateless("random_float", lambda x: x.long() * random.uniform(1, 2))
+stateless("random_branch", lambda x: x * 2 if random.uniform(0, 1) < 0.5 else x + 1)
+stateful("own_generator", lambda: [random.Random(3)], lambda x, state: x * state[0].random())
+stateless("numpy_random", lambda x: x + torch.from_numpy(np.random.randn(4, 6)))
+stateless("numpy_numbers", lambda x: (x.long() * np.log(3), x * int(np.float32(0.7) * 10)))
+stateless("numpy_arrays", lambda x: x * torch.tensor(np.arange(6) / 7))
+stateless(
+    "numpy_types",
+    lambda x, k: x * (1 + isinstance(k, int) + 2 * isinstance(k, np.ndarray)),
+    lambda i: (torch.randn(3), [np.int64(1), np.array(1), 1, np.int64(1), 1][i]),
+)
+stateless("max_of_tensor_and_number", lambda x: (max(-x[0, 0].abs(), 0), max(x[0, 0], (-x[0, 1].abs()).sqrt())))
+stateless("number_among_sizes", lambda x: x * (1 + (5 in x.shape)), rows(2, 3, 4, 5, 7))
+stateless(
+    "view_or_not",
+    lambda x: x * 2 if x._base is None else x + 1,
+    lambda i: (torch.ones(3)[:] if i % 2 else torch.ones(3),),
+)
+stateless(
+    "leaf_or_not",
+    lambda x: x * 2 if x.is_leaf else x + 1,
+    lambda i: (torch.enable_grad()(lambda x: x * 1 if i % 2 else x)(torch.ones(3, requires_grad=True)),),
+)
+stateless("global_as_argument", lambda x: SHARED * 2 - x, lambda i: (torch.randn(4, 6) if i % 2 else SHARED,))
+stateless("lists_become_one", lambda x, a, b: (a.append(1), x * len(b))[1], pair(list))
+stateless("objects_become_one", lambda x, a, b: x * 2 if a is b else x + 1, pair(Plain))
+stateless("objects_become_equal", lambda x, a, b: x * 2 if a in [b] else x + 1, pair(Plain))
+stateful("window", lambda: deque(maxlen=2), lambda x, past: (past.append(x.detach()), sum(past) + x)[1])
+stateful(
+    "reordered_inside",
+    lambda: OrderedDict(a=1, b=2),
+    lambda x, table: (table.move_to_end(next(iter(table))), x * next(iter(table.values())))[1],
+)
+stateful(
+    "reordered_outside",
+    lambda: OrderedDict(a=1, b=2),
+    lambda x, table: x * next(iter(table.values())),
+    lambda table, i: table.move_to_end("ab"[i % 2]),
+)
+stateful("missing_key", dict, or_else(lambda table: table["extra"], KeyError), toggle)
+for kind in (Plain, nn.Module):
+    read = or_else(lambda it: it.extra, AttributeError)
+    stateful(f"missing_attribute_{kind.__name__}", kind, read, lambda it, i: toggle(vars(it), i))
+for name, read in [("get", lambda x, it: x * it.__dict__.get("extra", 7)), ("sum", lambda x, it: x * len(vars(it)))]:
+    stateful(f"attributes_{name}", Plain, read, lambda it, i: toggle(vars(it), i))
+for name, make in [("module", lambda: types.ModuleType("settings")), ("function", lambda: lambda: None)]:
+    stateful(f"optional_of_{name}", make, lambda x, it: x * getattr(it, "extra", 1), lambda it, i: toggle(vars(it), i))
+
+
+@dataclasses.dataclass
+class Record:
+    value: torch.Tensor
+
+
+stateless("attributes_of_new_object", lambda x: vars(Record(x * 2)))
+
+
+exec("def asserting(x):\n    assert x[0, 0] > 0\n    return x * 2", scope := {})  # pytest would rewrite it.
+asserting = scope["asserting"]
+
+
+stateless("assertion", asserting)
+
+
+@case
+def environment():
+    def change(i):
+        os.environ.update(TWICE="1") if i % 2 else os.environ.pop("TWICE", None)
+
+    return lambda x: x * 2 if os.getenv("TWICE") else x + 1, change, None
+
+
+@case
+def cached_random_mask():
+    mask = functools.cache(lambda width: torch.rand(width))
+    return lambda x: x * mask(6), lambda _: None, None
+
+
+@case
+def cached_setting():
+    settings = {"scale": 0}
+    scale = functools.cache(lambda: settings["scale"])
+    return lambda x: x * scale(), lambda i: settings.update(scale=i + 2), None
+
+
+@case
+def counter_on_the_class():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x * self.calls
+
+    return Counting(), lambda _: None, None
+
+
+@case
+def weak_reference():
+    held = [Plain()]
+    held[0].scale, reference = 2, weakref.ref(held[0])
+
+    def change(i):
+        if i == 3:
+            held.clear()
+            gc.collect()
+
+    return lambda x: x * reference().scale if reference() else x + 1, change, None
+
+
+@case
+def builtin_hidden_by_a_global():
+    def change(i):
+        globals().update(abs=torch.sin) if i % 2 else globals().pop("abs", None)
+
+    return lambda x: abs(x) + 1, change, None
+
+
+@case
+def patched_tensor_method():
+    def change(i):
+        if i % 2:
+            torch.Tensor.sinh = lambda x: x * 3
+        elif "sinh" in vars(torch.Tensor):
+            del torch.Tensor.sinh
+
+    return lambda x: x.sinh(), change, None
+
+
+# Eager PyTorch refuses these, at least in some calls.
+stateless("float_into_integers", lambda x: x.long().mul_(0.5))
+stateless("overlapping_write", lambda x: (y := x.detach().flatten() * 1)[1:].add_(y[:-1]))
+stateless("number_too_large", lambda x: x.half().masked_fill(x > 0, -1e9))
+stateless("filled_too_large", lambda x: torch.full_like(x.half(), 1e9))
+stateless("size_too_large", lambda x: torch.full((3,), len(x), dtype=torch.int8), rows(2, 3, 4, 300, 5))
+stateless("norm_of_mixed_types", lambda x: functional.layer_norm(x, (6,), torch.ones(6).double()))
+stateless("source_of_other_shape", lambda x: x.index_add(0, torch.tensor([1]), x[:1, :1]))
+stateless("max_of_nothing", lambda x: x[3:].max(0)[0], rows(6, 7, 8, 3, 4))
+stateless("not_a_probability", lambda x: functional.binary_cross_entropy(x[0, :1], torch.ones(1)))
+stateless("bad_sorter", lambda x: torch.searchsorted(x[0].detach(), x[1].detach(), sorter=(x[2] * 5).long()))
+
+
+def history(make, prepare, is_trained):
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    function, change, state = make()
+    function, seen = prepare(function), []
+    for i in range(5):
+        args = change(i)
+        args = args if isinstance(args, tuple) else (torch.randn(4, 6, requires_grad=is_trained),)
+        try:
+            result = function(*args)
+        except (AssertionError, IndexError, RuntimeError) as error:
+            result = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        visible = list(state.items() if isinstance(state, dict) else state) if isinstance(state, dict | deque) else None
+        seen.append(tree_map_only(torch.Tensor, lambda it: it.detach().clone(), (result, copy.copy(visible))))
+    return seen
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert_same(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for items in zip(actual, expected, strict=True):
+            assert_same(*items)
+    else:
+        assert actual == expected
+
+
+@pytest.mark.parametrize("how", ["inference", "training", "backend"])
+@pytest.mark.parametrize("name", CASES)
+def test_as_in_eager(name, how):
+    torch._dynamo.reset()
+    prepare = functools.partial(torch.compile, backend=backend) if how == "backend" else aicomp.compile
+    with torch.set_grad_enabled(how == "training"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = history(CASES[name], lambda function: function, how == "training")
+        assert_same(history(CASES[name], prepare, how == "training"), expected)
+
+
+def test_numbers_from_numpy_and_pure_cached_functions_stay_in_the_graph(same):
+    mask, order = functools.cache(lambda size: torch.ones(size, size).tril()), np.array([2, 0, 1])
+
+    def attend(x):
+        return (x @ x.T / np.sqrt(x.shape[-1]) * mask(int(np.prod(x.shape[:1]))))[order]
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*lru_cache")
+        same(aicomp.compile(attend, fallback=False)(x := torch.randn(3, 8)), attend(x))
+
+
+def test_an_assertion_does_not_stop_training_from_being_compiled():
+    fast = aicomp.compile(asserting)
+    with torch.enable_grad():
+        fast(torch.ones(2, 2, requires_grad=True)).sum().backward()
+    assert aicomp.explain(fast).kernels
