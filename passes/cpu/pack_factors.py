@@ -29,6 +29,8 @@ from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import ONE, Shape, Variable, ceil_divide, expr, product
 from aicomp.target import DotProduct
 
+# The bfloat16 instructions treat subnormal numbers as zero. Eager PyTorch uses them only for more products than this.
+FEW_PRODUCTS = 16**3
 REUSE = 8  # Products that each element must take part in, for a pass over its tensor to pay.
 
 Change = Callable[[Nest], Nest]
@@ -128,7 +130,12 @@ class Packer:
     def _use_words(self, generic: Generic, *factors: Factor) -> bool:
         nest, inputs, rank = generic.nest, list(generic.inputs), generic.nest.type.rank
         dtype, instruction = nest.factors[0].dtype, self._instruction(*factors)
-        if instruction is None or dtype.bytes != 4:
+        work = product(nest.extents)
+        if (
+            instruction is None
+            or dtype.bytes != 4
+            or (dtype.is_float and work.is_constant and int(work) <= FEW_PRODUCTS)
+        ):
             return False
         count = field_count(instruction.value[0])
         for loop in reversed(range(rank, len(nest.extents))):

@@ -56,6 +56,12 @@ def test_an_odd_symbolic_depth_ends_in_zeros():
         torch.testing.assert_close(fast(x, y), (x.float() @ y.float()).bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
+def test_small_products_keep_subnormal_numbers_as_eager_does():
+    model, x = nn.Linear(16, 16, bias=False).bfloat16(), torch.full((16, 16), 2.0**-130).bfloat16()
+    nn.init.constant_(model.weight, 2.0**100)
+    assert aicomp.compile(model, fallback=False)(x).eq(2.0**-26).all()
+
+
 def test_tied_weights_are_read_in_place():
     model, tokens = Tied().bfloat16(), torch.tensor([299])
     torch.testing.assert_close(aicomp.compile(model, fallback=False)(tokens), model(tokens))

@@ -1,5 +1,6 @@
 """Whatever changes between two calls takes effect at the second."""
 
+import ctypes
 import gc
 import sys
 import types
@@ -60,12 +61,14 @@ def test_weights_change_without_new_code(same, code_requests):
     assert len(code_requests) == 1
 
 
-@pytest.mark.parametrize("alias", ["numpy", "dlpack", "from_numpy"])
+@pytest.mark.parametrize("alias", ["numpy", "dlpack", "from_numpy", "address"])
 def test_write_through_an_earlier_alias(same, alias):
     model, x = convolution(), torch.randn(1, 2, 2, 2)
     weight = model[0].weight
     if alias == "from_numpy":
         weight.data = torch.from_numpy(array := np.ones((2, 2, 3, 3), np.float32))
+    elif alias == "address":
+        array = np.ctypeslib.as_array((ctypes.c_float * weight.numel()).from_address(weight.data_ptr()))
     else:
         array = weight.detach().numpy() if alias == "numpy" else np.from_dlpack(weight.detach())
     fast = aicomp.compile(model, fallback=False)

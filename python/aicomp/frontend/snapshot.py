@@ -52,8 +52,11 @@ class Snapshot:
         places = [id(value) + place * WORD for place, word in enumerate(words, first) if word == pointer]
         return bool(places) and all(self._add(value, place, 1) for place in places)
 
-    def add_number(self, number: ctypes.c_int64) -> bool:
-        return self._add(number, ctypes.addressof(number), 1)
+    def add_number(self, number: ctypes.c_int64, value: int) -> bool:
+        """That it has this value, even if it has another by now."""
+        self._kept.append(number)
+        self._words[ctypes.addressof(number)] = value % (1 << 8 * WORD)
+        return True
 
     def add_tensor(self, tensor: Tensor) -> bool:
         """Its type, sizes, strides and address, and whether it is copy-on-write. Not `requires_grad`."""

@@ -76,9 +76,10 @@ class Variant:
         entry = entries(weights)
         check = WarmCheck(recipe.guards, frame, values, self._changes)
         watches = [launcher.watch for launcher in self.code.launchers]
-        is_pinned = check.pin_tensors([mark for watch in watches if watch for mark in watch.marks])
+        are_held = all(check.pinned[step] for step in recipe.weights)  # Or their memory may go before it is read.
+        is_pinned = check.pin_tensors([mark for watch in watches if watch and are_held for mark in watch.marks])
         is_pinned &= all(watch and watch.is_complete for watch in watches)
-        if is_pinned and all(check.pinned[step] for step in recipe.weights):
+        if is_pinned and are_held:
             callee = check.constant(entry)
         else:
             callee = f"{check.constant(entries)}(({''.join(f'{check.names[step]}, ' for step in recipe.weights)}))"

@@ -86,7 +86,7 @@ class WarmCheck:
         state = [*map(private.read_address, tensors), *(mark for _, mark in marks)]
         is_pinned = not self._changes.is_restless("tensors", state)
         is_pinned = is_pinned and all(map(self.snapshot.add_tensor, tensors))
-        is_pinned = is_pinned and all(self.snapshot.add_number(cell) for cell, _ in marks)
+        is_pinned = is_pinned and all(self.snapshot.add_number(cell, mark) for cell, mark in marks)
         if tensors and (not is_pinned or self._guards.settings["grad_mode"]):
             self._check_tensors(
                 tensors, [freedom for _, freedom in self._pinned_tensors.values()], f"*{self.constant(tensors)}"

@@ -2,7 +2,8 @@
 
 A weight is marked copy-on-write, which costs nothing and lasts until PyTorch next writes to it, whether by an
 operator, through `.data` or by handing out its address. Memory that something else can write to, such as a NumPy
-array's, is compared with a copy instead.
+array's, is compared with a copy instead. An address that was handed out before the marking leaves no trace, so the two
+ends of each weight are compared as well.
 """
 
 import ctypes
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from aicomp.frontend import private
+from aicomp.frontend.snapshot import WORD, Snapshot
 
 _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
@@ -118,6 +120,12 @@ def span_bytes(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
+def _ends_of(tensor: Tensor) -> list[ctypes.c_int64]:
+    """Its first and last words."""
+    start, size = private.read_address(tensor), span_bytes(tensor)
+    return [*map(ctypes.c_int64.from_address, {start, start + size - WORD})] if tensor.is_cpu and size >= WORD else []
+
+
 class Watch:
     """The state of some weights at one moment. It does not keep them alive."""
 
@@ -125,12 +133,18 @@ class Watch:
         _find_aliases(tensors)
         self._marks = [_mark(tensor) for tensor in tensors]
         self._count = -1
-        # Where each mark is kept, and its number.
+        # Words that change with the weights, and their values.
         self.marks = [
             (vars(tensor.untyped_storage())["_aicomp_mark"], mark)
             for tensor, mark in zip(tensors, self._marks, strict=True)
             if mark
         ]
+        ends = [end for tensor, mark in zip(tensors, self._marks, strict=True) if mark for end in _ends_of(tensor)]
+        self.marks += (samples := [(end, end.value) for end in ends])
+        snapshot = Snapshot()
+        for end, value in samples:
+            snapshot.add_number(end, value)
+        self._have_same_ends = snapshot.checker()
         self.addresses = [*map(private.read_address, tensors)]
         self._unmarked = [position for position, mark in enumerate(self._marks) if mark is None]
         self._shared = [position for position in self._unmarked if _is_shared(tensors[position])]
@@ -152,7 +166,7 @@ class Watch:
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these tensors, of the same sizes and strides as before, hold the same values."""
-        if [*map(private.read_address, tensors)] != self.addresses:
+        if [*map(private.read_address, tensors)] != self.addresses or not self._have_same_ends():
             return False
         if self._count == _Marks.count and all(map(private.is_copy_on_write, tensors)):
             return True
