@@ -24,17 +24,16 @@ from aicomp.dialects.context import IRError
 from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import size_arguments, size_hints
 from aicomp.dialects.linalg import Generic
-from aicomp.dialects.scalar import TRUE, Scalar
+from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, element_type, set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.codegen.external_kernels import drop_tensor_declarations, write_external_call
-from aicomp.passes.cpu.codegen.line_kernels import LINE_KERNELS, write_line_task
-from aicomp.passes.cpu.codegen.lines import line_task_count
+from aicomp.passes.cpu.codegen.line_kernels import LINE_KERNELS, LineTasks
 from aicomp.passes.cpu.codegen.recurrent_kernel import RecurrentTask
 from aicomp.passes.cpu.codegen.sparse_kernel import SparseTask
-from aicomp.passes.cpu.codegen.task_writer import Memory, Tasks, first_stream, write_task
-from aicomp.passes.cpu.codegen.teamwork import Team, is_shared
+from aicomp.passes.cpu.codegen.task_writer import Memory, NestTasks, TaskArguments, TaskWriter, first_stream
+from aicomp.passes.cpu.codegen.teamwork import Team
 from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, kernel_functions
 from aicomp.passes.lower.kernels import KernelBody
@@ -162,21 +161,23 @@ class Lowering:
         values = [*tensors, *[stage.result for stage in stages]]
         wiring = [(stage.nest, repr(stage.attributes), *map(values.index, stage.inputs)) for stage in stages]
         if (key := op or (*wiring, *map(body.buffer, tensors))) not in self.tasks:
-            self.tasks[key] = self._write(name, op or stages, {value: body.buffer(value) for value in tensors}, kernel)
+            buffers = {value: body.buffer(value) for value in tensors}
+            self.tasks[key] = self._write(name, self._writer(op, stages), buffers, kernel)
         return self.tasks[key], tensors
 
+    def _writer(self, op: graph.Op | None, stages: list[Generic]) -> TaskWriter:
+        if op is None:
+            return NestTasks(stages, self.target, self.hints)
+        if op.name == "recurrence":
+            return RecurrentTask(op, self.target, self.hints)
+        return SparseTask(op, self.target) if op.name == "sparse_matmul" else LineTasks(op, self.target)
+
     def _write(
-        self, name: str, part: graph.Op | list[Generic], buffers: dict[ir.Value, Buffer], kernel: func.FuncOp
+        self, name: str, writer: TaskWriter, buffers: dict[ir.Value, Buffer], kernel: func.FuncOp
     ) -> TaskFunction:
-        recurrent, shared = None, None
-        if isinstance(part, list):
-            shared = is_shared(part[-1]) if "shared_rows" in part[-1].attributes else None
-        elif part.name == "recurrence":
-            recurrent = RecurrentTask(part, self.target, self.hints)
-            shared = TRUE if recurrent.is_shared else None
         index, count = ir.IndexType.get(), len(size_arguments(kernel))
         types = [index] * count + [flat_memref(buffer.tensor.dtype) for buffer in buffers.values()]
-        own = [*Thread.types()[:3], index, element_type(DType.bool), *[index] * 2 * (shared is not None)]
+        own = [*Thread.types()[:3], index, element_type(DType.bool), *[index] * 2 * (writer.shared is not None)]
         arguments = list((function := _function(name, types + own, kernel)).arguments)
         sizes, (ahead, scratch, status, number, is_last, *place) = arguments[:count], arguments[len(types) :]
         memories = {value: Memory(arguments[n], buffers[value]) for n, value in enumerate(buffers, count)}
@@ -184,22 +185,9 @@ class Lowering:
             emitter = Emitter(lane_count(self.target), sizes, status)
             emitter.ahead = ahead, is_last
             team = Team(emitter, *place) if place else None
-            if isinstance(part, list):
-                scratch_bytes = write_task(emitter, part, memories, scratch, number, self.target, self.hints, team)
-                tasks = Tasks(part, self.target).count
-            elif recurrent:
-                recurrent.write(emitter, memories, scratch, number, team)
-                tasks, scratch_bytes = recurrent.count, recurrent.scratch_bytes
-            elif part.name == "sparse_matmul":
-                sparse = SparseTask(part, self.target)
-                sparse.write(memories, sizes, scratch, number)
-                tasks, scratch_bytes = sparse.count, sparse.scratch_bytes
-            else:
-                scratch_bytes = write_line_task(emitter, part, memories, scratch, number)
-                tasks = line_task_count(part, emitter.lanes)
+            scratch_bytes = writer.write(TaskArguments(emitter, sizes, memories, scratch, number, team))
         self.library |= emitter.library
-        grows = isinstance(part, list) and any(stage.reach is not None for stage in part)
-        return TaskFunction(function, tasks, scratch_bytes, shared, grows)
+        return TaskFunction(function, writer.count, scratch_bytes, writer.shared, writer.grows)
 
 
 def _lower_calls(function: func.FuncOp, streamed: dict[str, Weight]) -> None:

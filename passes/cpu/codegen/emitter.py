@@ -14,7 +14,7 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from mlir import ir
-from mlir.dialects import affine
+from mlir.dialects import affine, scf
 
 from aicomp.dialects import scalar
 from aicomp.dialects.body import arithmetic, constant_value, create, number_attribute
@@ -102,6 +102,18 @@ class Emitter:
             most = trips.extreme(upper=True)
             counter = ZERO if most == 1 else self.define(op.induction_variable, most)
             affine.yield_(list(body(counter, list(op.inner_iter_args))))
+        return list(op.results)
+
+    def repeat(
+        self, bounds: Sequence[Size], body: Callable[..., Sequence[ir.Value] | None], carried: Sequence[ir.Value] = ()
+    ) -> list[ir.Value]:
+        """Unlike `loop`, its bounds may come from anywhere. They are as for `range`, and `body(counter, *carried)`
+        gives the values to carry on."""
+        start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        op = scf.ForOp(*map(self.position, (start, end, step)), list(carried))
+        with self.inside(op.body):
+            counter = self.define(op.induction_variable, expr(end) if len(bounds) == 1 else None)
+            scf.YieldOp(list(body(counter, *op.inner_iter_args) or ()))
         return list(op.results)
 
     def view(self, memory: ir.Value, dtype: DType, start: Size, length: Size) -> ir.Value:

@@ -1,21 +1,19 @@
 """Scan, scatter and sort: the graph ops that walk along one axis in order, and so are no loop nest."""
 
-from collections.abc import Mapping
-
-from mlir import ir
-
 from aicomp.dialects import elementwise, scalar
 from aicomp.dialects.graph import Op
 from aicomp.dialects.scalar import TRUE, Scalar, holds, select
 from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
-from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
-from aicomp.passes.cpu.codegen.lines import RESULT, Line, LineTask, is_vectorised
+from aicomp.passes.cpu.codegen.emitter import Mask
+from aicomp.passes.cpu.codegen.lines import RESULT, Line, LineTask, grid_of, is_vectorised
 from aicomp.passes.cpu.codegen.sort_kernel import write_sort
-from aicomp.passes.cpu.codegen.task_writer import Memory
+from aicomp.passes.cpu.codegen.task_writer import TaskArguments
 from aicomp.passes.cpu.codegen.update_kernel import write_update
+from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.runtime.program import Status
-from aicomp.symbolic import ZERO, Expr
+from aicomp.symbolic import ONE, ZERO, Expr, product
+from aicomp.target import CpuTarget
 
 
 def _scan(task: LineTask) -> None:
@@ -66,13 +64,17 @@ _ALONG_LINES = {"scan": _scan, "scatter": _scatter, "sort": write_sort}
 LINE_KERNELS = (*_ALONG_LINES, "update")
 
 
-def write_line_task(
-    emitter: Emitter, op: Op, memories: Mapping[ir.Value, Memory], scratch: ir.Value, number: ir.Value
-) -> Expr:
-    """Gives the bytes of scratch memory that it uses."""
-    with op.operation.location:
-        if op.name == "update":
-            write_update(emitter, op, memories)
-            return ZERO
-        _ALONG_LINES[op.name](task := LineTask(emitter, op, memories, scratch, number))
-        return task.scratch_bytes
+class LineTasks:
+    shared, grows = None, False
+
+    def __init__(self, op: Op, target: CpuTarget) -> None:
+        self.op, self.count = op, ONE if op.name == "update" else product(grid_of(op, lane_count(target)))
+
+    def write(self, given: TaskArguments) -> Expr:
+        with self.op.operation.location:
+            if self.op.name == "update":
+                write_update(given.emitter, self.op, given.memories)
+                return ZERO
+            task = LineTask(given.emitter, self.op, given.memories, given.scratch, given.number)
+            _ALONG_LINES[self.op.name](task)
+            return task.scratch_bytes

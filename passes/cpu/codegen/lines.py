@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from mlir import ir
-from mlir.dialects import scf
 
 from aicomp.dialects import elementwise, scalar
 from aicomp.dialects.body import create
@@ -36,13 +35,9 @@ def is_vectorised(op: Op) -> bool:
     return op.name != "sort" and op["axis"] != op.type.rank - 1 and op.type.shape[-1] != 1
 
 
-def _grid(op: Op, lanes: int) -> Shape:
+def grid_of(op: Op, lanes: int) -> Shape:
     grid = [ONE if axis == op["axis"] else size for axis, size in enumerate(op.type.shape)]
     return (*grid[:-1], ceil_divide(grid[-1], VECTORS * lanes) if is_vectorised(op) else grid[-1])
-
-
-def line_task_count(op: Op, lanes: int) -> Expr:
-    return ONE if op.name == "update" else product(_grid(op, lanes))
 
 
 class LineTask:
@@ -53,7 +48,7 @@ class LineTask:
         self.scratch, self.scratch_bytes = scratch, ZERO
         self.memories = [memories[value] for value in (*op.operands, op.result)]
         emitter.memories = [memory.memref for memory in self.memories]
-        grid, lanes = _grid(op, emitter.lanes), emitter.lanes
+        grid, lanes = grid_of(op, emitter.lanes), emitter.lanes
         corner = [
             ZERO if count == 1 else emitter.define(emitter.position(position), count)
             for position, count in zip(unflatten(emitter.define(number, product(grid)), grid), grid, strict=True)
@@ -100,12 +95,12 @@ class LineTask:
     def repeat(self, count: Size, body: Callable[..., Sequence[Scalar] | None], carried: Sequence[Scalar] = ()) -> None:
         """`body(counter, *carried)` gives the values to carry on."""
         emitter = self.emitter
-        bounds = [emitter.position(bound) for bound in (0, count, 1)]
-        loop = scf.ForOp(*bounds, [emitter.value(value) for value in carried])
-        with emitter.inside(loop.body):
-            values = [emitter.bind(new, old.dtype) for new, old in zip(loop.inner_iter_args, carried, strict=True)]
-            results = body(emitter.define(loop.induction_variable), *values) or ()
-            scf.YieldOp([emitter.value(result) for result in results])
+
+        def step(counter: Expr, *values: ir.Value) -> list[ir.Value]:
+            scalars = [emitter.bind(new, old.dtype) for new, old in zip(values, carried, strict=True)]
+            return [emitter.value(result) for result in body(counter, *scalars) or ()]
+
+        emitter.repeat([0, count], step, [emitter.value(value) for value in carried])
 
     def repeat_if(self, condition: Scalar, count: Size, body: Callable[[Expr], None]) -> None:
         self.repeat(self.as_index(select(condition, scalar.index(ZERO + count), 0)), body)

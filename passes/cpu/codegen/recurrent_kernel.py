@@ -4,22 +4,17 @@ Where the weights stay in one core's cache, a task takes some rows of the batch 
 the threads divide the hidden units, each keeps its share of the weights, and they meet at every step.
 """
 
-from collections.abc import Mapping, Sequence
-
-from mlir import ir
-from mlir.dialects import scf
+from collections.abc import Sequence
 
 from aicomp.dialects import elementwise, scalar
 from aicomp.dialects.cells import CELLS
 from aicomp.dialects.graph import Op
 from aicomp.dialects.nest import Nest, Reduction
-from aicomp.dialects.scalar import Scalar
+from aicomp.dialects.scalar import TRUE, Scalar
 from aicomp.dialects.types import Tensor, loop_index, type_of
-from aicomp.passes.cpu.codegen.emitter import Emitter
 from aicomp.passes.cpu.codegen.nest_writer import NestWriter
 from aicomp.passes.cpu.codegen.segments import NestSchedule, Range, static_range
-from aicomp.passes.cpu.codegen.task_writer import Memory, range_of
-from aicomp.passes.cpu.codegen.teamwork import Team
+from aicomp.passes.cpu.codegen.task_writer import TaskArguments, range_of
 from aicomp.passes.cpu.costs.kernel_cost import USABLE_L2
 from aicomp.passes.cpu.costs.spans import Span
 from aicomp.passes.cpu.costs.vectors import lane_count
@@ -39,24 +34,18 @@ class RecurrentTask:
         self.blocks, self.size, _, self.width = map(int, weights.shape)
         self.usual_rows, held = self.batch.evaluate(hints), int(weights.size) * weights.dtype.bytes
         is_few = self.usual_rows < target.threads and held > WORTH_MEETING
-        self.is_shared = target.threads > 1 and (is_few or held > USABLE_L2 * target.l2_bytes)
-        if not self.is_shared:
+        is_shared = target.threads > 1 and (is_few or held > USABLE_L2 * target.l2_bytes)
+        if not is_shared:
             tasks = ceil_divide(self.usual_rows, MOST_ROWS * target.threads) * target.threads
             self.usual_rows = ceil_divide(self.usual_rows, tasks)
-        self.rows = self.batch if self.is_shared else expr(self.usual_rows)
-        self.count = ONE if self.is_shared else ceil_divide(self.batch, self.rows)
+        self.rows = self.batch if is_shared else expr(self.usual_rows)
+        self.count = ONE if is_shared else ceil_divide(self.batch, self.rows)
         self.sums = Tensor((self.rows, expr(self.cell.gates), expr(self.blocks * self.width)), weights.dtype)
-        self.scratch_bytes = self.sums.size * weights.dtype.bytes
+        self.shared, self.grows = TRUE if is_shared else None, False
         self.step = Variable("t", 0, self.steps)
 
-    def write(
-        self,
-        emitter: Emitter,
-        memories: Mapping[ir.Value, Memory],
-        scratch: ir.Value,
-        task: ir.Value,
-        team: Team | None,
-    ) -> None:
+    def write(self, given: TaskArguments) -> Expr:
+        emitter, _, memories, scratch, task, team = given
         self.emitter, self.memories = emitter, [memories[value] for value in (*self.op.operands, self.op.result)]
         sums = emitter.view(scratch, self.sums.dtype, 0, self.sums.size)
         emitter.memories = [*(memory.memref for memory in self.memories), sums]
@@ -72,13 +61,15 @@ class RecurrentTask:
         copies = [self._map(self._load(FIRST, n, row, unit), place, units) for n, place in enumerate(places)]
         writers = [self._product(blocks), *self._updates(units)]
         self._write_all(copies)
-        loop = scf.ForOp(*map(emitter.position, (ZERO, self.steps, ONE)))
-        with emitter.inside(loop.body):
-            emitter.known[self.step] = loop.induction_variable
+
+        def step(counter: Expr) -> None:
+            emitter.known[self.step] = emitter.position(counter)
             if team:
                 team.meet()
             self._write_all(writers)
-            scf.YieldOp([])
+
+        emitter.repeat([0, self.steps], step)
+        return self.sums.size * self.sums.dtype.bytes
 
     def _write_all(self, writers: Sequence[NestWriter]) -> None:
         for writer in writers:

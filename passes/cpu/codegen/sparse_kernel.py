@@ -5,11 +5,10 @@ a tile each make their own copy, which is quicker than reading lines that anothe
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from mlir import ir
-from mlir.dialects import scf
 
 from aicomp.dialects import scalar
 from aicomp.dialects.body import create
@@ -18,7 +17,7 @@ from aicomp.dialects.scalar import Scalar, holds
 from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
-from aicomp.passes.cpu.codegen.task_writer import Memory
+from aicomp.passes.cpu.codegen.task_writer import TaskArguments
 from aicomp.passes.cpu.costs.sparse_tiles import Tile, part_count
 from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.symbolic import Expr, Size, ceil_divide, expr, round_up
@@ -29,17 +28,9 @@ FLOAT, LINE = DType.float32, 16  # The floats in a cache line.
 Values = Sequence[ir.Value]
 
 
-def _loop(emitter: Emitter, bounds: Sequence[Size], body: Callable[..., Values | None], carried: Values = ()) -> Values:
-    """`bounds` are as for `range`. `body(counter, *carried)` gives the values to carry on."""
-    start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    loop = scf.ForOp(*map(emitter.position, (start, end, step)), list(carried))
-    with emitter.inside(loop.body):
-        counter = emitter.define(loop.induction_variable, expr(end) if len(bounds) == 1 else None)
-        scf.YieldOp(list(body(counter, *loop.inner_iter_args) or ()))
-    return list(loop.results)
-
-
 class SparseTask:
+    shared, grows = None, False
+
     def __init__(self, op: Op, target: CpuTarget) -> None:
         self.op, self.tile, self.lanes = op, Tile(**op["tile"]), lane_count(target)
         self.lists = int(type_of(op.operands[STARTS]).size) - 1
@@ -53,19 +44,20 @@ class SparseTask:
         self.band_start = self.tile.rows * self.pitch
         self.scratch_bytes = expr((self.band_start + self.tile.band * self.tile.rows) * FLOAT.bytes)
 
-    def write(self, memories: Mapping[ir.Value, Memory], sizes: Values, scratch: ir.Value, task: ir.Value) -> None:
-        tile, self.memories = self.tile, [memories[value] for value in (*self.op.operands, self.op.result)]
-        emitter = self.emitter = Emitter(tile.width, sizes)
-        self.scratch = emitter.view(scratch, FLOAT, 0, self.scratch_bytes // FLOAT.bytes)
-        copier = emitter if tile.along == "rows" else Emitter(self.lanes, sizes)
+    def write(self, given: TaskArguments) -> Expr:
+        tile, self.memories = self.tile, [given.memories[value] for value in (*self.op.operands, self.op.result)]
+        emitter = self.emitter = Emitter(tile.width, given.sizes)
+        self.scratch = emitter.view(given.scratch, FLOAT, 0, self.scratch_bytes // FLOAT.bytes)
+        copier = emitter if tile.along == "rows" else Emitter(self.lanes, given.sizes)
         emitter.memories = copier.memories = [*(memory.memref for memory in self.memories), self.scratch]
-        number = emitter.define(task, self.count)
+        number = emitter.define(given.number, self.count)
         self.first_row = emitter.position(number // self.parts * tile.rows)
         is_spoiled = emitter.bind(self._copy_rows(copier), DType.int32).differs(0)
         self.walks = self._position(is_spoiled.to(DType.int64)) + 1
         bands = self.lists * tile.outputs // tile.band
         bounds = [(number % self.parts + side) * bands // self.parts for side in (0, 1)]
-        _loop(emitter, bounds, self._write_band if tile.along == "rows" else self._write_list)
+        emitter.repeat(bounds, self._write_band if tile.along == "rows" else self._write_list)
+        return self.scratch_bytes
 
     def _load(self, operand: int, *index: Size) -> Scalar:
         memory = self.memories[operand]
@@ -108,10 +100,10 @@ class SparseTask:
 
         def copy_along(down: Expr, flags: ir.Value) -> Values:
             rows = [self._row(emitter, down * height + step) for step in range(height)]
-            return _loop(emitter, [self.depth // width], partial(copy, down, rows), [flags])
+            return emitter.repeat([self.depth // width], partial(copy, down, rows), [flags])
 
         clear = emitter.widen(emitter.value(scalar.constant(0, DType.int32)))
-        return emitter.across_lanes(_loop(emitter, [self.tile.rows // height], copy_along, [clear])[0], "or")
+        return emitter.across_lanes(emitter.repeat([self.tile.rows // height], copy_along, [clear])[0], "or")
 
     def _add_block(self, block: Expr, sums: Values) -> Values:
         emitter, tile, sums = self.emitter, self.tile, list(sums)
@@ -138,11 +130,11 @@ class SparseTask:
         def walk(is_zeros: Expr, *sums: ir.Value) -> Values:
             bounds = (start, kept + listed * self.length - start), (end, kept + (listed + 1) * self.length - end)
             first, last = (usual + is_zeros * (other - usual) for usual, other in bounds)
-            return _loop(emitter, [first, last, tile.blocks], step, sums)
+            return emitter.repeat([first, last, tile.blocks], step, sums)
 
         zero = emitter.value(scalar.constant(0, FLOAT))
         zeros = [emitter.widen(zero) if tile.width > 1 else zero] * (tile.sums * tile.blocks)
-        parts = [emitter.bind(total, FLOAT) for total in _loop(emitter, [0, self.walks], walk, zeros)]
+        parts = [emitter.bind(total, FLOAT) for total in emitter.repeat([0, self.walks], walk, zeros)]
         points = itertools.product(self._steps("rows"), self._steps("outputs"))
         return {point: sum(parts[slot + tile.sums :: tile.sums], parts[slot]) for slot, point in enumerate(points)}
 
@@ -175,5 +167,5 @@ class SparseTask:
             for step, vector in enumerate(vectors):
                 self._store(emitter.bind(vector, FLOAT), row + step, band * tile.band + output + lane)
 
-        _loop(emitter, [lists], keep)
-        _loop(emitter, [tile.vectors("rows") * tile.band // width], move)
+        emitter.repeat([lists], keep)
+        emitter.repeat([tile.vectors("rows") * tile.band // width], move)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
+from typing import NamedTuple, Protocol
 
 from mlir import ir
 
@@ -15,7 +16,7 @@ from aicomp.passes.cpu.assign_layouts import Arrangement
 from aicomp.passes.cpu.codegen.emitter import Emitter
 from aicomp.passes.cpu.codegen.nest_writer import NestWriter
 from aicomp.passes.cpu.codegen.segments import UNBOUNDED, NestSchedule, Range, static_range
-from aicomp.passes.cpu.codegen.teamwork import Team
+from aicomp.passes.cpu.codegen.teamwork import Team, is_shared
 from aicomp.passes.cpu.costs import spans
 from aicomp.passes.cpu.costs.reach import last_iterations
 from aicomp.passes.cpu.costs.register_tiles import Vectorised
@@ -34,6 +35,35 @@ class Memory:
 
     def at(self, index: Shape) -> Expr:
         return self.buffer.at(position - start for position, start in zip(index, self.origin, strict=True))
+
+
+class TaskArguments(NamedTuple):
+    """What the function for one task is given."""
+
+    emitter: Emitter
+    sizes: Sequence[ir.Value]
+    memories: Mapping[ir.Value, Memory]
+    scratch: ir.Value
+    number: ir.Value
+    team: Team | None
+
+
+class TaskWriter(Protocol):
+    """Cuts one result of a kernel into `count` tasks."""
+
+    @property
+    def count(self) -> Expr: ...
+
+    @property
+    def shared(self) -> Scalar | None:
+        """When the threads work on one task together, if ever."""
+
+    @property
+    def grows(self) -> bool:
+        """Whether later tasks take longer."""
+
+    def write(self, given: TaskArguments) -> Expr:
+        """Writes one task, and gives the bytes of scratch memory that it uses."""
 
 
 class Tasks:
@@ -89,18 +119,20 @@ def first_stream(
     return value, max(start.evaluate(hints), 0) * buffer.tensor.dtype.bytes
 
 
-def write_task(
-    emitter: Emitter,
-    stages: Sequence[Generic],
-    memories: Mapping[ir.Value, Memory],
-    scratch: ir.Value,
-    task: ir.Value,
-    target: CpuTarget,
-    hints: Sequence[int],
-    team: Team | None = None,
-) -> Expr:
-    """Gives the bytes of scratch memory that it uses."""
-    tasks = Tasks(stages, target)
+class NestTasks:
+    """The tasks of a result that is made of loop nests."""
+
+    def __init__(self, stages: Sequence[Generic], target: CpuTarget, hints: Sequence[int]) -> None:
+        self._stages, self._tasks, self._hints = stages, Tasks(stages, target), hints
+        self.count, self.grows = self._tasks.count, any(stage.reach is not None for stage in stages)
+        self.shared = is_shared(stages[-1]) if "shared_rows" in stages[-1].attributes else None
+
+    def write(self, given: TaskArguments) -> Expr:
+        return _write_task(given, self._stages, self._tasks, self._hints)
+
+
+def _write_task(given: TaskArguments, stages: Sequence[Generic], tasks: Tasks, hints: Sequence[int]) -> Expr:
+    emitter, _, memories, scratch, task, team = given
     cuts, lengths = tasks.cuts(emitter, task)
     needed = spans.stage_spans(tasks.stages, cuts)
     base = ZERO

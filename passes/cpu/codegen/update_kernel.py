@@ -28,11 +28,8 @@ def _each(emitter: Emitter, shape: Shape, in_vectors: bool, body: Callable[[Shap
             descend((*index, ZERO))
             return
         trips = ceil_divide(size, emitter.lanes) if has_lanes else size
-        loop = scf.ForOp(*map(emitter.position, (0, trips, 1)))
-        with emitter.inside(loop.body):
-            counter = emitter.define(loop.induction_variable, trips)
-            descend((*index, counter * emitter.lanes + emitter.lane.expr if has_lanes else counter))
-            scf.YieldOp([])
+        step, lane = (emitter.lanes, emitter.lane.expr) if has_lanes else (1, ZERO)
+        emitter.repeat([trips], lambda counter: descend((*index, counter * step + lane)))
 
     descend(())
 
