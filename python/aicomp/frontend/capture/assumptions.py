@@ -4,7 +4,6 @@
 steps like any other.
 """
 
-import operator
 import os
 import sys
 import sysconfig
@@ -23,6 +22,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
+from torch._dynamo.variables import lists
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.builder import VariableBuilder
 
@@ -110,6 +110,10 @@ def _read_attribute(dynamos: Any, tx: Any, name: str) -> None:
         _expect_names(tx, owner)
     elif name == "is_leaf" and isinstance(owner.realize(), variables.TensorVariable):
         expect(owner.source, "attribute", name)
+    elif isinstance(owner.realize(), variables.UserDefinedClassVariable) and not name.startswith("__"):
+        value = tx.stack[-1]  # PyTorch 2.11 takes a class's numbers for constants.
+        if type(value) is variables.ConstantVariable and not value.source and not is_library(tx):
+            expect(owner.source, "attribute", name)
 
 
 def _expect_names(tx: Any, owner: Any) -> None:
@@ -167,21 +171,22 @@ def _read_global(dynamos: Any, tx: Any, name: str) -> Any:
     return *found, source.AttrSource(tx.import_source("os"), name) if is_environment else origin
 
 
-@corrects(symbolic_convert.compare_op_handlers, "is")
-@corrects(symbolic_convert.compare_op_handlers, "is not")
-def _compare_identities(dynamos: Any, tx: Any, operands: Any, kwargs: Any) -> Any:
+def _compare(dynamos: Any, tx: Any, operands: Any, kwargs: Any) -> Any:
+    """Most objects are equal only to themselves."""
     result = dynamos(tx, operands, kwargs)
     _expect_two_objects(*operands)
     return result
 
 
-@corrects(variables.BuiltinVariable, "call_function")
-def _compare(dynamos: Any, function: Any, tx: Any, operands: Any, kwargs: Any) -> Any:
-    """Most objects are equal only to themselves."""
-    result = dynamos(function, tx, operands, kwargs)
-    if function.fn in (operator.eq, operator.ne, operator.is_, operator.is_not):
-        _expect_two_objects(*operands)
-    return result
+for _comparison in ("is", "is not", "==", "!="):
+    corrects(symbolic_convert.compare_op_handlers, _comparison)(_compare)
+
+
+@corrects(lists, "iter_contains")
+def _search(dynamos: Any, items: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
+    for item in (items := list(items)):
+        _expect_two_objects(item, wanted)
+    return dynamos(items, wanted, *args, **kwargs)
 
 
 def _expect_two_objects(left: Any, right: Any) -> None:
