@@ -198,6 +198,103 @@ def patched_tensor_method():
     return lambda x: x.sinh(), change, None
 
 
+@case
+def closure_of_a_new_object():
+    scales = [1]
+
+    class Helper:
+        def scale(self):
+            return scales[0]
+
+    return lambda x: x * Helper().scale(), lambda i: scales.insert(0, i + 2), None
+
+
+@case
+def object_becomes_a_key():
+    table = {Plain(): 2}
+    return lambda x, key: x * table.get(key, 5), lambda i: (torch.randn(3), [Plain(), *table][i % 2]), None
+
+
+class OwnAttributes(dict):
+    def __init__(self):
+        super().__init__(count=1)
+        self.__dict__ = self
+
+
+def count_and_read(x, settings):
+    settings.count += 1
+    return x * settings["count"]
+
+
+def top_down(x):
+    levels = [x, x * 2, x * 3]
+    for number, level in enumerate(reversed(levels)):
+        levels[1 - number] = levels[1 - number] + level
+    return levels[0]
+
+
+def chained(x):
+    table = {0: x}
+    table.update((number + 1, table[len(table) - 1] * 2) for number in range(3))
+    return table[3]
+
+
+def formatted_early(x):
+    sizes = [len(x)]
+    text = f"{sizes}"
+    sizes.append(2)
+    return x * 2, text
+
+
+def tie_at_last(layers, i):
+    layers[1].weight = layers[0].weight if i >= 3 else layers[1].weight
+
+
+def mode_made_earlier(x):
+    inner = torch.no_grad()
+    with torch.no_grad():
+        with inner:
+            x * 2
+        y = x * 3
+    return x * (1 + y.requires_grad)
+
+
+def generator_without_gradients(x):
+    @torch.no_grad()
+    def doubles():
+        yield x * 2
+
+    return x * (1 + next(doubles()).requires_grad)
+
+
+stateful("dictionary_of_its_attributes", OwnAttributes, count_and_read)
+stateless("list_written_while_reversed", top_down)
+stateless("dictionary_read_while_updated", chained)
+stateless("text_of_a_list", formatted_early, rows(2, 3, 4, 5, 6))
+stateless("in_range", lambda x: (x * 2, torch.tensor(3 in range(9))))
+stateless("max_of_size_and_float", lambda x: max(len(x), 4.5) * x.long(), rows(2, 3, 4, 5, 6))
+stateless("comparison_is_true", lambda x: x * 2 if (len(x) > 3) is True else x + 1, rows(2, 3, 4, 5, 6))
+stateless("mode_made_earlier", mode_made_earlier)
+stateless("generator_without_gradients", generator_without_gradients)
+stateless("shape_after_unsqueeze", lambda x: (y := x * 2).unsqueeze_(0) * y.shape[0])
+stateless("constructor_given_a_size", lambda x: torch.FloatTensor(x.size()).zero_())
+stateless("shape_as_tensor", lambda x: torch._shape_as_tensor(x) * 2)
+stateless("filled_with_an_integer_tensor", lambda x: torch.full((2,), x.argmax()))
+stateless("scaled_product", lambda x: (y := (x * 300).half()).clone().addcmul_(y, y, value=1e-4).isinf())
+stateless("scaled_quotient", lambda x: torch.addcdiv(y := x.half(), y * 300, y * 0.001, value=1e-4).isinf())
+stateful(
+    "weights_tied_later",
+    lambda: nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)),
+    lambda x, layers: x * sum(weight.square().sum() for weight in layers.parameters()),
+    tie_at_last,
+)
+stateful(
+    "weight_hidden_by_an_attribute",
+    lambda: nn.Linear(6, 2),
+    lambda x, layer: layer(x),
+    lambda layer, i: i == 3 and vars(layer).update(weight=torch.ones(2, 6)),
+)
+
 # Eager PyTorch refuses these, at least in some calls.
 stateless("float_into_integers", lambda x: x.long().mul_(0.5))
 stateless("overlapping_write", lambda x: (y := x.detach().flatten() * 1)[1:].add_(y[:-1]))

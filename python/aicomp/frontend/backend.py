@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -21,6 +21,7 @@ from aicomp.frontend.plan import Code, Runner
 from aicomp.frontend.replay import Replay
 from aicomp.frontend.report import PYTHON, Compilation, Fallback, Journal, Report, refuse, user_line
 from aicomp.frontend.training.arena import training_device
+from aicomp.frontend.training.branches import in_branches
 from aicomp.frontend.training.derive import with_backward
 
 
@@ -48,12 +49,21 @@ def _compile_graph(module: fx.GraphModule, examples: Sequence[Any], options: Opt
     start, call = time.perf_counter(), _call.get()
     is_on_cpu = all(example.is_cpu for example in examples if isinstance(example, Tensor))
     assumptions.guard_methods_and_hooks(tuple if is_on_cpu else devices.precision_settings)
+    compiled: list[_Graph] = []
+
+    def compile_branch(branch: fx.GraphModule, inputs: Sequence[Any]) -> Runner:
+        compiled.append(_Graph(branch, inputs, options))
+        return compiled[-1]
+
     with progress.showing("a graph"):
-        graph = _Graph(module, examples, options)
+        run = in_branches(module, examples, compile_branch) if graphs.needs_gradients(module) else None
+        run = run or compile_branch(module, examples)
+    if ending := dynamo.break_reason(module):
+        compiled[-1].notes.append(Fallback(PYTHON, user_line(ending[1]), ending[0]))
     if call:
-        call.journal.history.append(Compilation(call.reason, graph.inputs, time.perf_counter() - start))
+        call.journal.history.append(Compilation(call.reason, compiled[0].inputs, time.perf_counter() - start))
         call.reason = _Call.reason
-    return graph
+    return run
 
 
 class FrameRunner:
@@ -101,10 +111,10 @@ def _note_failure(failure: Fallback) -> None:
 
 
 class _Graph:
-    """One of Dynamo's graphs, compiled."""
+    """One of Dynamo's graphs, or a branch of one, compiled."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: Options) -> None:
-        ending, self._held = dynamo.break_reason(module), list[Tensor]()
+        self._held: list[Tensor] = []
         self._frame = restarts.current_frame()
         self._may_restart = self._frame.is_unchanged
         if not graphs.needs_gradients(module):
@@ -115,7 +125,7 @@ class _Graph:
         self._replay: Replay | None = None
         self._need_for_python: Fallback | None = None
         self._codes: list[Code] = []
-        self._notes: list[Fallback] = []
+        self.notes: list[Fallback] = []
         self.failure: Fallback | None = None  # Why all of it runs in PyTorch.
         inputs = placeholders(module)
         self._weights = [position for position, node in enumerate(inputs) if _is_weight(node, examples[position])]
@@ -132,13 +142,11 @@ class _Graph:
             self.failure = Fallback("a whole graph", line, str(error))
             if not options.fallback:
                 raise refuse(self.failure) from error
-            self._run, self._codes, self._notes = module.forward, [], [self.failure]
+            self._run, self._codes, self.notes = module.forward, [], [self.failure]
             self._frame.is_unchanged = False
             if need := failures.need_for_python(module, dynamo.has_python_effects()):
                 _note_failure(self.failure)
                 dynamo.skip_frame(str(need))
-        if ending:
-            self._notes.append(Fallback(PYTHON, user_line(ending[1]), ending[0]))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if call := _call.get():
@@ -161,20 +169,40 @@ class _Graph:
         return self._run_again(_OVERLAPPING, *inputs)
 
     def report(self) -> Report:
-        return Report.combined([*(code.report() for code in self._codes), Report(fallbacks=self._notes)])
+        return Report.combined([*(code.report() for code in self._codes), Report(fallbacks=self.notes)])
 
     def _compile(self, examples: Sequence[Any]) -> Runner:
         # For DistributedDataParallel, Dynamo cuts its graph at each bucket, and gives the pieces fake examples.
         real = [item for item in examples if type(item) is not fakes.FakeTensor or item.layout != torch.strided]
         if not all(private.is_plain(example) for example in real if isinstance(example, Tensor)):
             raise UntraceableError("one of its tensors is of a subclass, or is not dense memory")
+        if not any(
+            isinstance(leaf, Tensor) for leaf in fakes.tree_leaves([*map(fake_value, self._module.graph.nodes)])
+        ):
+            return cast(Runner, self._module.forward)  # It only works out numbers.
         if graphs.needs_gradients(self._module):
-            return with_backward(self._module, examples, self._compile_for_training)
+            return self._unless_overlapping(with_backward(self._module, examples, self._compile_for_training), examples)
         traced = self._trace(self._module)
         is_guarded = len(real) == len(examples)  # No guard covers the strides of what one piece gives the next.
         plan = make_plan(traced, self._weights, self._options, False, is_guarded, examples if is_guarded else ())
         self._codes.append(plan.link())
         return self._infer
+
+    def _unless_overlapping(self, run: Runner, examples: Sequence[Any]) -> Runner:
+        """AOTAutograd compiles in how a written input overlaps the others, and nothing guards that."""
+        values = [*map(fake_value, placeholders(self._module))]
+        tensors = [position for position in self._others if isinstance(values[position], Tensor)]
+        written = [
+            position for position in tensors if not values[position].is_inference() and values[position]._version
+        ]
+
+        def overlap(inputs: Sequence[Any]) -> bool:
+            memory = {position: id(inputs[position].untyped_storage()) for position in tensors}
+            return any([*memory.values()].count(memory[position]) > 1 for position in written)
+
+        if overlap(examples):
+            raise UntraceableError("it records gradients, and writes to an input that shares memory with another")
+        return (lambda *inputs: (self._module.forward if overlap(inputs) else run)(*inputs)) if written else run
 
     def _compile_for_training(self, graph: fx.GraphModule) -> Runner:
         """Weights change at each step, so nothing is prepared from them."""

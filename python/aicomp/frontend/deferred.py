@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,15 +16,30 @@ from aicomp.frontend.plan import Code, Runner
 Recompute = Callable[[Callable[..., Any], list[Any]], Any]
 
 
+class Sources(NamedTuple):
+    """Where the gradient of one result goes."""
+
+    place: int
+    inputs: tuple[bool, ...]
+    results: tuple[int, ...]  # The places of the other results that it is made from.
+
+
+class _Call(NamedTuple):
+    deferred: "Deferred"
+    recompute: Recompute
+    inputs: list[Any]
+    results: list[Any]
+
+
 @dataclass(frozen=True)
 class Deferred:
     """Dynamo's graph as Python, to run again when gradients are wanted."""
 
-    source: str  # It defines `forward(self, *inputs)`.
+    source: str  # It defines `forward(self, stand_ins, *inputs)`.
     scope: dict[str, Any]
     owner: Any  # Its `self`, which has its subgraphs, or None.
     weights: tuple[int, ...]  # The positions of the weights among its inputs.
-    is_differentiable: tuple[bool, ...]  # For each result.
+    sources: tuple[Sources, ...]  # For each result that has a gradient, after those that it is made from.
     casts: dict[str, torch.dtype]  # Autocast's type, for each kind of device on which it was on.
 
     def around(self, code: Code, recompute: Recompute) -> Code:
@@ -31,10 +47,17 @@ class Deferred:
             infer = code.bind(weights)
 
             def run(*others: Any) -> Any:
-                inputs = list(others)
+                with torch.no_grad():
+                    results = list(infer(*others))
+                # The caller may overwrite an input that eager PyTorch would not have saved.
+                inputs = [value.clone() if isinstance(value, Tensor) else value for value in others]
                 for position, weight in zip(self.weights, weights, strict=True):
                     inputs.insert(position, weight)
-                return _Recomputed.apply((self, recompute), lambda: infer(*others), *inputs)
+                call = _Call(self, recompute, inputs, results)
+                for sources in self.sources:
+                    reached = [*compress(inputs, sources.inputs), *(results[place] for place in sources.results)]
+                    results[sources.place] = _Recomputed.apply(call, sources, *reached)
+                return results
 
             return run
 
@@ -50,39 +73,33 @@ class Deferred:
 
 
 class _Recomputed(torch.autograd.Function):
-    """Saves nothing but the inputs."""
+    """One result, as a step of its own to autograd. It saves nothing but the inputs and the results that it reads."""
 
     @staticmethod
-    def forward(context: Any, how: tuple[Deferred, Recompute], infer: Callable[[], Any], *inputs: Any) -> Any:
-        context.how = how
-        context.numbers = {place: value for place, value in enumerate(inputs) if not isinstance(value, Tensor)}
-        context.save_for_backward(*[value if isinstance(value, Tensor) else None for value in inputs])
+    def forward(context: Any, call: _Call, sources: Sources, *reached: Tensor) -> Any:
+        context.how = call.deferred, call.recompute, sources
+        context.numbers = {place: value for place, value in enumerate(call.inputs) if not isinstance(value, Tensor)}
+        tensors = [value if isinstance(value, Tensor) else None for value in call.inputs]
+        context.save_for_backward(*tensors, *(call.results[place] for place in sources.results))
         context.set_materialize_grads(False)
-        # Autograd forbids writing to a view that a custom function made.
-        results = [result.detach() if isinstance(result, Tensor) else result for result in infer()]
-        others = [result for result, wanted in zip(results, how[0].is_differentiable, strict=True) if not wanted]
-        context.mark_non_differentiable(*[result for result in others if isinstance(result, Tensor)])
-        return tuple(results)
+        return call.results[sources.place].detach()  # Autograd forbids writing to a view that a custom function made.
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
-        (deferred, recompute), needed = context.how, context.needs_input_grad[2:]
-        given = [place for place, gradient in enumerate(gradients) if gradient is not None]
-        if not given:
+    def backward(context: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
+        (deferred, recompute, sources), needed = context.how, context.needs_input_grad[2:]
+        if gradient is None:
             return (None,) * len(context.needs_input_grad)
-        is_higher_order = torch.is_grad_enabled()
+        is_higher_order, is_reached = torch.is_grad_enabled(), [*sources.inputs, *[True] * len(sources.results)]
         with torch.enable_grad():
-            inputs = [context.numbers.get(place, saved) for place, saved in enumerate(context.saved_tensors)]
-            # With aliases, the inputs' own hooks run once, and one input's history is no path to another.
-            inputs = [value.view_as(value) if need else value for value, need in zip(inputs, needed, strict=True)]
-            results = deferred.run_again(inputs, recompute)
+            values = [context.numbers.get(place, saved) for place, saved in enumerate(context.saved_tensors)]
+            # With aliases, their own hooks run once, and the history of one is no path to another.
+            values = [it.view_as(it) if reached else it for it, reached in zip(values, is_reached, strict=True)]
+            inputs, earlier = values[: len(sources.inputs)], values[len(sources.inputs) :]
+            results = deferred.run_again([dict(zip(sources.results, earlier, strict=True)), *inputs], recompute)
+        wanted = [*compress(compress(values, is_reached), needed)]
         found = iter(
             torch.autograd.grad(
-                [results[place] for place in given],
-                [value for value, need in zip(inputs, needed, strict=True) if need],
-                [gradients[place] for place in given],
-                create_graph=is_higher_order,
-                allow_unused=True,
+                results[sources.place], wanted, gradient, create_graph=is_higher_order, allow_unused=True
             )
         )
         return None, None, *[next(found) if need else None for need in needed]

@@ -56,6 +56,12 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_batched(value: Any) -> bool:
+    """Whether it is a tensor inside some form of `vmap`."""
+    kinds = _C._functorch
+    return isinstance(value, Tensor) and (kinds.is_batchedtensor(value) or kinds.is_legacy_batchedtensor(value))
+
+
 def active_transform() -> str | None:
     """Names whatever is watching or rewriting PyTorch's operators, and would not see those of compiled code."""
     if _C._len_torch_dispatch_stack():

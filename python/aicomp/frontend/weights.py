@@ -141,7 +141,7 @@ class Watch:
         ]
         ends = [end for tensor, mark in zip(tensors, self._marks, strict=True) if mark for end in _ends_of(tensor)]
         self.marks += (samples := [(end, end.value) for end in ends])
-        snapshot = Snapshot()
+        snapshot = Snapshot(trust_layout=True)  # These words are in no object.
         for end, value in samples:
             snapshot.add_number(end, value)
         self._have_same_ends = snapshot.checker()

@@ -10,6 +10,7 @@ import sysconfig
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ from aicomp.frontend.guards import STEPS
 _BY_IDENTITY = (type, types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _TABLES = ("._parameters", "._buffers", "._modules", ".__dict__", "_hooks")
+_STANDARD = sysconfig.get_path("stdlib")
 _LITERALS = (str, bytes, int, bool, type(None))
 
 
@@ -70,8 +72,11 @@ def can_guard(origin: Any) -> bool:
 
 def is_library(tx: Any) -> bool:
     """Whether the code being traced is PyTorch's or Python's own."""
-    file = tx.f_code.co_filename
-    is_standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
+    return _is_library_file(tx.f_code.co_filename)
+
+
+def _is_library_file(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD) and "site-packages" not in file
     return bool(is_standard or file.startswith((_TORCH, "<frozen")))
 
 
@@ -106,7 +111,9 @@ def _read_attribute(dynamos: Any, tx: Any, name: str) -> None:
     except exc.ObservedAttributeError:
         expect(owner.source, "has attribute", name)
         raise
-    if name == "__dict__":
+    if _is_registered(owner.realize(), name):  # An attribute of the same name would hide it.
+        install_guard(owner.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
+    elif name == "__dict__":
         _expect_names(tx, owner)
     elif name == "is_leaf" and isinstance(owner.realize(), variables.TensorVariable):
         expect(owner.source, "attribute", name)
@@ -114,6 +121,14 @@ def _read_attribute(dynamos: Any, tx: Any, name: str) -> None:
         value = tx.stack[-1]  # PyTorch 2.11 takes a class's numbers for constants.
         if type(value) is variables.ConstantVariable and not value.source and not is_library(tx):
             expect(owner.source, "attribute", name)
+
+
+def _is_registered(owner: Any, name: str) -> bool:
+    """Whether it names a weight or a layer of a module that was there before the call."""
+    if not isinstance(owner, variables.UnspecializedNNModuleVariable) or not can_guard(owner.source):
+        return False
+    tables = vars(owner.value)
+    return name not in tables and any(name in tables.get(it, ()) for it in ("_parameters", "_buffers", "_modules"))
 
 
 def _expect_names(tx: Any, owner: Any) -> None:
@@ -148,7 +163,38 @@ def _read_item(dynamos: Any, table: Any, tx: Any, key: Any) -> Any:
             expect(table.source, "contains", key.as_python_constant())
         else:
             table.install_dict_keys_match_guard()
+            table.__contains__(key)
         raise
+
+
+@corrects(variables.ConstDictVariable, "__contains__")
+def _look_for_key(dynamos: Any, table: Any, key: Any) -> Any:
+    """An object that is not a key now may be one of them in another call."""
+    is_there = dynamos(table, key)
+    if not is_there and table.source and isinstance(key.realize(), variables.UserDefinedObjectVariable):
+        for other in table.items:
+            _expect_two_objects(other.vt, key)
+    return is_there
+
+
+@corrects(variables.UserFunctionVariable, "get_source")
+def _find_function(dynamos: Any, function: Any) -> Any:
+    """Dynamo knows no source for the methods of a new object, and so guards nothing in their closures."""
+    if (origin := dynamos(function)) or not _holds_state(function.fn):
+        return origin
+    output = InstructionTranslator.current_tx().output
+    return source.GlobalSource(output.install_global_by_id("___function", function.fn))
+
+
+def _holds_state(function: types.FunctionType) -> bool:
+    held = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            held.append(cell.cell_contents)
+    is_own = not _is_library_file(function.__code__.co_filename) and function.__code__.co_filename != "<string>"
+    return is_own and any(
+        isinstance(it, list | dict | set | Tensor) or (hasattr(it, "__dict__") and not callable(it)) for it in held
+    )
 
 
 @corrects(Tracer, "load_builtin")

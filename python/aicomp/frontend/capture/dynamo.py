@@ -23,7 +23,7 @@ from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from aicomp import extensions
-from aicomp.frontend.capture import assumptions, imitations, layers, recurrences, symbolic_tracing  # noqa: F401
+from aicomp.frontend.capture import assumptions, layers, recurrences, symbolic_tracing, tensor_imitations  # noqa: F401
 from aicomp.frontend.capture.retrace import fake_value, placeholders
 from aicomp.frontend.capture.work import Work, working
 

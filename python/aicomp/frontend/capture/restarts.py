@@ -31,7 +31,7 @@ class RestartError(Exception):
 
 @dataclass
 class Frame:
-    """What a frame's graphs do, so far as they have been compiled. It has several under DistributedDataParallel."""
+    """What a frame's graphs do, so far as they have been compiled. DDP and branches make several of one."""
 
     is_unchanged: bool = True  # They write to no input, so the next one may raise `RestartError`.
     generators: set[torch.device] = field(default_factory=set)

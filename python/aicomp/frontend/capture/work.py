@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
-from torch._dynamo import convert_frame, pgo
+from torch._dynamo import config, convert_frame, pgo
 
 
 @dataclass
@@ -62,7 +62,10 @@ def corrects(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[.
 def _compile_frame(*args: Any, **kwargs: Any) -> Any:
     """Changing the settings around each call instead would cost more than a small model does."""
     work = _current.get() or (_AS_BACKEND if any(map(_is_our_backend, args)) else None)
-    with working(work), work.settings() if work else nullcontext():
+    if work is None:
+        return _dynamo_compile_frame(*args, **kwargs)
+    # Or it would not notice two weights being tied.
+    with working(work), config.patch(skip_no_tensor_aliasing_guards_on_parameters=False), work.settings():
         return _dynamo_compile_frame(*args, **kwargs)
 
 

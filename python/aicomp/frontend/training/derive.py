@@ -18,7 +18,7 @@ from aicomp.errors import CompileError
 from aicomp.frontend import private
 from aicomp.frontend.capture import fakes, recurrences
 from aicomp.frontend.capture.recorder import UntraceableError
-from aicomp.frontend.capture.retrace import fake_value
+from aicomp.frontend.capture.retrace import fake_value, placeholders
 from aicomp.frontend.plan import Runner
 from aicomp.frontend.training.decompositions import decompositions
 from aicomp.frontend.training.joint import ForwardRecord, keep_random_numbers, take_sizes_from_inputs
@@ -121,8 +121,15 @@ class _Compiler:
         return make_boxed_func(self._compile(graph))
 
     def backward(self, graph: fx.GraphModule, _: Any) -> Any:
-        run: Any = in_pieces(graph, self._layouts, self._compile)
-        run._boxed_call = True
+        tangents = sum(node.name.startswith("tangents") for node in placeholders(graph))
+        compiled = in_pieces(graph, self._layouts, self._compile)
+
+        def run(arguments: list[Any]) -> Any:
+            """Under `is_grads_batched`, as for a Jacobian, PyTorch makes its operators work on a batch."""
+            is_batched = any(map(private.is_batched, arguments[-tangents:]))
+            return graph.forward(*arguments) if is_batched else compiled(arguments)
+
+        vars(run)["_boxed_call"] = True
         return run
 
     def _compile(self, graph: fx.GraphModule) -> Runner:

@@ -1,0 +1,195 @@
+"""Autograd sees the same paths through a compiled model as through the model itself."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import aicomp
+
+
+@pytest.fixture(autouse=True)
+def _with_gradients(_isolated):
+    with torch.enable_grad():
+        yield
+
+
+@pytest.fixture
+def compare(same):
+    """`use(model, x)` gives what to compare. In eval mode, the first backward differs from the later ones."""
+
+    def check(model, use, **options):
+        fast = aicomp.compile(copy.deepcopy(model), **options)
+        for seed in range(3):
+            seen = []
+            for function in (fast, model):
+                torch.manual_seed(seed)
+                function.zero_grad()
+                x = torch.randn(4 + seed, 6, requires_grad=True)
+                result = use(function, x)
+                seen.append((result, x.grad, [weight.grad for weight in function.parameters()], function.state_dict()))
+            same(*seen)
+        return fast
+
+    return check
+
+
+class Layers(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.second, self.norm, self.function = (
+            nn.Linear(6, 6),
+            nn.Linear(6, 6),
+            nn.BatchNorm1d(6),
+            function,
+        )
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def heads(model, x):
+    features = model.first(x).relu_()
+    return features, features.sin().sum(1), model.second(x).sqrt(), (features.shape, features.argmax(1))
+
+
+def only_the_second(model, x):
+    model.second.weight.register_hook(lambda gradient: gradient * 2)  # It would fail on None.
+    model(x)[1].sum().backward()
+
+
+def gradient_of_features(model, x):
+    features, scores, *_ = model(x)
+    return torch.autograd.grad(scores.sum(), features)
+
+
+def retained(model, x):
+    features, scores, *_ = model(x)
+    features.retain_grad()
+    (features.sum() + scores.sum()).backward()
+    return features.grad
+
+
+def one_after_the_other(model, x):
+    _, scores, roots, _ = model(x)
+    scores.sum().backward()
+    roots.sum().backward()
+
+
+def jacobian(model, x):
+    return torch.autograd.grad(model(x)[1], x, torch.eye(len(x)), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
+@pytest.mark.parametrize("use", [only_the_second, gradient_of_features, retained, one_after_the_other, jacobian])
+def test_each_result_has_its_own_path(compare, use, is_training):
+    assert aicomp.explain(compare(Layers(heads).train(is_training), use)).kernels
+
+
+def test_a_value_that_is_dropped_after_a_graph_break(compare):
+    def choose(model, x):
+        one, other = model.first(x), model.second(x).sqrt()
+        return one if (one > 1e9).sum() + other.isinf().sum() == 0 else other
+
+    compare(Layers(choose), lambda model, x: model(x).sum().backward())
+
+
+def test_branches_keep_modes_writes_and_random_numbers_in_order(compare):
+    def mixed(model, x):
+        y = model.first(x)
+        early = y + 1
+        y.mul_(2)
+        with torch.autocast("cpu"):
+            narrow = nn.functional.dropout(torch.mm(y.round(), torch.eye(6)))
+            other = nn.functional.dropout(x)
+        with torch.no_grad():
+            constant = y * 3
+        return early * constant, narrow, other + y.view(y.size())
+
+    compare(Layers(mixed), lambda model, x: (results := model(x), (results[0] + results[2]).sum().backward())[0])
+
+
+def test_inputs_that_come_to_overlap(compare):
+    def use(model, x):
+        y = x * 1
+        result = model(y[:3], y[1:4] if len(x) % 2 else (x * 1)[1:4])
+        result.sum().backward()
+        return result
+
+    compare(Layers(lambda model, a, b: model.first(a.mul_(2) + b)), use)
+
+
+def test_eval_mode_needs_nothing_of_its_inputs_that_eager_does_not(compare):
+    def use(model, x):
+        with torch.inference_mode():
+            frozen = torch.randn(6)
+        result = model(x, frozen, offset := torch.randn(6))
+        offset.add_(1)
+        result.sum().backward()
+
+    compare(Layers(lambda model, x, a, b: (model.first(x) + a + b).sin()).eval(), use)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+class Shifted(Reversal):
+    @classmethod
+    def apply(cls, x):
+        return super().apply(x) + 1
+
+
+class Sparing(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(context, first, second):
+        return first * (2 if second is None else 7)
+
+
+def filled_through_a_view(_, x):
+    y = torch.zeros(4, 6)
+    y[0][:2] = x[0, :2]
+    return Reversal.apply(y)
+
+
+def clamped_twice(model, x):
+    model.first.weight.data.clamp_(-0.3, 0.3)
+    return model.first(x)
+
+
+FUNCTIONS = {
+    "view": filled_through_a_view,
+    "own apply": lambda _, x: Shifted.apply(x),
+    "missing gradients": lambda _, x: Sparing.apply(x)[0].sin(),
+    "write through data": clamped_twice,
+    "checkpoint of statistics": lambda model, x: checkpoint(model.norm, x, use_reentrant=False).sin(),
+    "checkpoint with no gradient": lambda model, x: checkpoint(model.first, x.detach(), use_reentrant=True) * x,
+    "checkpoint that draws again": lambda _, x: checkpoint(
+        lambda y: nn.functional.dropout(y).sin(), x, use_reentrant=False, preserve_rng_state=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_what_dynamo_would_rewrite(compare, name):
+    def twice(model, x):
+        (result := model(x) + model(x)).sum().backward()
+        return result
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compare(Layers(FUNCTIONS[name]), twice)
