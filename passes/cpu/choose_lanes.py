@@ -29,6 +29,7 @@ from aicomp.target import PACKING_LIMIT, CpuTarget
 TRANSPOSE = 6.0  # Cycles for each vector of a copy that changes the contiguous axis.
 PACKING = 0.03  # A second copy of a weight has to gain this share of its contraction's time.
 STRIDED = 0.3  # What a contraction loses when each step of its innermost loop is to a distant line.
+PART_FILLED = 0.15  # What vectors along a symbolic size lose in calls where it is small.
 WEIGHT_RATE = 6.0  # Bytes per cycle that one core draws from memory.
 REUSE = 24  # Rows that must share a panel of an input for packing it on each call to pay.
 RIVAL = 1.3  # A choice that costs more than this times the best is not worth measuring.
@@ -51,8 +52,9 @@ class Choice:
 
     @property
     def arithmetic(self) -> float:
-        sizes = tuple(extent.evaluate(self.hints) for extent in self.vectorised.nest.extents)
-        return best_tiles(self.vectorised, sizes)[1]
+        nest, lanes = self.vectorised.nest, self.vectorised.lanes
+        cycles = best_tiles(self.vectorised, tuple(extent.evaluate(self.hints) for extent in nest.extents))[1]
+        return cycles * (1 + PART_FILLED * bool(nest.factors and lanes >= 0 and not nest.extents[lanes].is_constant))
 
     @property
     def minor(self) -> int:

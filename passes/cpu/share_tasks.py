@@ -17,7 +17,7 @@ from aicomp.passes.lower.regions import body_of, regions
 from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.target import CpuTarget
 
-ROWS_PER_THREAD = 20  # With more, a thread's arithmetic hides its reading of all the weights.
+ROWS_PER_THREAD = 32  # With more, a thread's arithmetic hides its reading of all the weights.
 WEIGHT_BYTES = 128 << 10  # For each meeting. Reading less than this twice costs less than the meeting does.
 
 
