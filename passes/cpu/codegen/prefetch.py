@@ -22,6 +22,7 @@ LINE_BYTES = 64
 ROWS_AHEAD = 32  # Each is on another page, so the processor has to look many up at once.
 DISTANT_BYTES = 2048  # The hardware follows shorter strides by itself.
 NEAR_BYTES = 12 << 10  # Two such slabs and the other factor fit an L1 cache.
+UNKNOWN_LINES = 4  # For a pace that is known only at run time. With one tile of rows, a step uses this many.
 SLACK = 1.2  # How much padding a slab may hold and still count as contiguous.
 
 
@@ -68,8 +69,8 @@ class Stream:
             emitter, tile, self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump
         )
         first = start + progress * pace // count
-        # With few rows, a pace that is known only at run time is more than a line for each step.
-        for offset in map(expr, range(0, pace.constant, self.line)) if pace.is_constant else (ZERO, pace // 2):
+        spread = [pace * part // UNKNOWN_LINES for part in range(UNKNOWN_LINES)]
+        for offset in map(expr, range(0, pace.constant, self.line)) if pace.is_constant else spread:
             emitter.prefetch(memory, first + offset, self.is_near)
 
     def _next_slab(self, emitter: Emitter, tile: Mapping[int, Block], offset: Expr) -> tuple[ir.Value, Expr]:
