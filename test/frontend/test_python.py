@@ -246,6 +246,38 @@ def formatted_early(x):
     return x * 2, text
 
 
+def dropped_generator(x):
+    log = []
+
+    def count():
+        try:
+            yield 1
+        finally:
+            log.append("end")
+
+    for _ in count():
+        break
+    return x * (1 + len(log))
+
+
+def tagged(x):
+    y = x * 2
+    y.tag = 3
+    return x * getattr(y.float(), "tag", 1)
+
+
+class Doubling(dict):
+    def __getitem__(self, key):
+        return super().__getitem__(key) * 2
+
+
+@case
+def stored_keys():
+    table = {0: 1}
+    keys = table.keys()
+    return lambda x: (table.update({len(table): 1}), x * len(keys))[1], lambda _: None, None
+
+
 def tie_at_last(layers, i):
     layers[1].weight = layers[0].weight if i >= 3 else layers[1].weight
 
@@ -271,6 +303,9 @@ stateful("dictionary_of_its_attributes", OwnAttributes, count_and_read)
 stateless("list_written_while_reversed", top_down)
 stateless("dictionary_read_while_updated", chained)
 stateless("text_of_a_list", formatted_early, rows(2, 3, 4, 5, 6))
+stateless("dropped_generator", dropped_generator)
+stateless("attribute_of_a_tensor", tagged)
+stateful("unpacked_subclass", lambda: Doubling(a=1), lambda x, table: x * {**table}["a"])
 stateless("in_range", lambda x: (x * 2, torch.tensor(3 in range(9))))
 stateless("max_of_size_and_float", lambda x: max(len(x), 4.5) * x.long(), rows(2, 3, 4, 5, 6))
 stateless("comparison_is_true", lambda x: x * 2 if (len(x) > 3) is True else x + 1, rows(2, 3, 4, 5, 6))

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import devices, private, progress
-from aicomp.frontend.capture import assumptions, dynamo, failures, fakes, graphs, restarts
+from aicomp.frontend.capture import dynamo, failures, fakes, graphs
+from aicomp.frontend.capture.corrections import methods, restarts
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders
@@ -48,7 +49,7 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], options: dict[str, 
 def _compile_graph(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Runner:
     start, call = time.perf_counter(), _call.get()
     is_on_cpu = all(example.is_cpu for example in examples if isinstance(example, Tensor))
-    assumptions.guard_methods_and_hooks(tuple if is_on_cpu else devices.precision_settings)
+    methods.guard_methods_and_hooks(tuple if is_on_cpu else devices.precision_settings)
     compiled: list[_Graph] = []
 
     def compile_branch(branch: fx.GraphModule, inputs: Sequence[Any]) -> Runner:

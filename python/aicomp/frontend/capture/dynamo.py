@@ -23,9 +23,10 @@ from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from aicomp import extensions
-from aicomp.frontend.capture import assumptions, layers, recurrences, symbolic_tracing, tensor_imitations  # noqa: F401
+from aicomp.frontend.capture import layers, recurrences, symbolic_tracing
+from aicomp.frontend.capture.corrections.tracing import was_there_before
+from aicomp.frontend.capture.corrections.work import Work, working
 from aicomp.frontend.capture.retrace import fake_value, placeholders
-from aicomp.frontend.capture.work import Work, working
 
 _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # A module that counts its calls would be compiled for each count.
@@ -223,7 +224,7 @@ def has_python_effects() -> bool:
         effects = InstructionTranslator.current_tx().output.side_effects
     except AttributeError:  # The graph is not Dynamo's.
         return False
-    return any(map(assumptions.was_there_before, effects._get_modified_vars()))
+    return any(map(was_there_before, effects._get_modified_vars()))
 
 
 def skip_frame(reason: str) -> None:

@@ -1,4 +1,4 @@
-"""TorchDynamo rewrites some of PyTorch's own functions. Where that changes them, it is undone, or Python runs them."""
+"""Dynamo rewrites some of PyTorch's own functions. Where that changes them, it is undone, or Python runs them."""
 
 import inspect
 import operator
@@ -15,9 +15,11 @@ from torch._dynamo.variables.lists import SizeVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 
 from aicomp.frontend.capture import fakes
-from aicomp.frontend.capture.assumptions import is_library
-from aicomp.frontend.capture.imitations import leave_to_python
-from aicomp.frontend.capture.work import corrects
+from aicomp.frontend.capture.corrections.tracing import (
+    is_library,
+    leave_to_python,
+)
+from aicomp.frontend.capture.corrections.work import corrects
 
 _OF_MEMORY = ("_base", "_is_view", "untyped_storage", "storage")  # No guard tells whether these change.
 
@@ -85,7 +87,11 @@ def _call_method(dynamos: Any, tensor: Any, tx: Any, name: str, args: Any, kwarg
     is_narrow = tensor.dtype in (torch.float16, torch.bfloat16)
     if name in ("addcmul_", "addcdiv_") and is_narrow and kwargs.get("value", tensor).is_python_constant():
         return _as_it_is(tx, "call_method", name, [tensor, *args], kwargs)
-    return dynamos(tensor, tx, name, args, kwargs)
+    result = dynamos(tensor, tx, name, args, kwargs)
+    # A conversion that changes nothing gives the same object, with any attributes that were set on it.
+    has_attributes = tensor.source or tx.output.side_effects.has_pending_mutation(tensor)
+    is_same = not name.endswith("_") and type(result) is type(tensor) and _fake(result) is _fake(tensor)
+    return tensor if is_same and has_attributes else result
 
 
 def _as_it_is(tx: Any, kind: str, target: Any, args: Any, kwargs: Any) -> Any:

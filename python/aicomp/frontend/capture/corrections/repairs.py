@@ -1,4 +1,4 @@
-"""Corrections to TorchDynamo, for the places where it would fail or leave layers uncompiled."""
+"""The places where Dynamo would fail, or leave layers uncompiled."""
 
 import sys
 import types
@@ -12,7 +12,7 @@ from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend.capture import layers
-from aicomp.frontend.capture.work import corrects
+from aicomp.frontend.capture.corrections.work import corrects
 
 _LAYERS = str(Path(nn.modules.__file__).parent)
 
