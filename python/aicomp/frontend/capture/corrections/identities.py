@@ -49,7 +49,7 @@ def _expect_two_objects(left: Any, right: Any) -> None:
     left, right = left.realize(), right.realize()
     kinds = variables.ListVariable, variables.ConstDictVariable, variables.UserDefinedObjectVariable
     are_inputs = all(isinstance(it, kinds) and was_there_before(it) and can_guard(it.source) for it in (left, right))
-    are_two = getattr(left, "value", left) is not getattr(right, "value", right)
+    are_two = vars(left).get("value", left) is not vars(right).get("value", right)
     if are_inputs and are_two and left.source != right.source:
         install_guard(left.source.make_guard(partial(distinct, others=[right.source])))
 

@@ -139,7 +139,7 @@ def _read_attribute(dynamos: Any, tx: Any, name: str) -> None:
 def _write_attribute(dynamos: Any, effects: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
     if isinstance(owner, variables.UserDefinedClassVariable):  # Its instances would go on giving the old value.
         leave_to_python("an assignment to an attribute of a class")
-    table = getattr(owner, "value", None)
+    table = vars(owner.realize()).get("value")
     if isinstance(table, dict) and getattr(table, "__dict__", None) is table:  # Its items would stay as they were.
         leave_to_python("an assignment to a dictionary that is its own attributes")
     dynamos(effects, owner, *args, **kwargs)

@@ -57,7 +57,7 @@ def _call(dynamos: Any, tx: Any, function: Any, args: Any, kwargs: Any) -> None:
     for operand in (*args, *kwargs.values()):
         if operand.is_realized():
             _refresh(operand, tx)
-    callee = getattr(function.realize(), "value", None)
+    callee = vars(function.realize()).get("value")
     is_constructor = callee is Tensor or (isinstance(callee, type) and callee in torch._tensor_classes)
     if is_constructor and len(args) == 1 and isinstance(args[0].realize(), SizeVariable):
         args = args[0].items or leave_to_python("`Tensor` of an empty size")  # It would be taken for the elements.
