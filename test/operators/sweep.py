@@ -95,7 +95,7 @@ def with_gradients(function, wanted):
             results = function(*tensors)
         outputs = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
         generator = torch.Generator().manual_seed(0)
-        mix = [torch.randn(output.shape, dtype=output.dtype, generator=generator) for output in outputs]
+        mix = [torch.randn(output.shape, generator=generator).to(output.dtype) for output in outputs]
         return results, torch.autograd.grad(outputs, leaves, mix, materialize_grads=True)
 
     return run
@@ -120,7 +120,7 @@ def require_close(actual, expected, dtype):
 
 
 def is_more_exact(actual, expected, function, tensors, dtype):
-    """Some of eager's 16-bit kernels round their partial results. Ours must then agree with its float32 ones."""
+    """Where eager's own rounding is what differs, ours must agree with its result in a wider type."""
 
     def cast(tree, old, new):
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, tree)
@@ -130,9 +130,10 @@ def is_more_exact(actual, expected, function, tensors, dtype):
             require_close(got, wanted, dtype)
             return True
 
-    if dtype not in (torch.float16, torch.bfloat16):
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return False
-    exact = cast(outcome_of(function, cast(tensors, dtype, torch.float32)), torch.float32, dtype)
+    wider = torch.float64 if dtype == torch.float32 else torch.float32
+    exact = cast(outcome_of(function, cast(tensors, dtype, wider)), wider, dtype)
     leaves = zip(*map(tree_leaves, (actual, expected, exact)), strict=True)
     return all(is_close(got, narrow) or is_close(got, wide) for got, narrow, wide in leaves)
 
