@@ -139,3 +139,19 @@ def test_bags_of_equal_size(matches, mode):
     fast = matches(layer, (bags, None, torch.randn(7, 5) if mode == "sum" else None), (bags.int(),))
     with pytest.raises(RuntimeError):
         fast(bags.int().fill_(50))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(matches, mode, padding):
+    def warp(image, grid):
+        return [F.grid_sample(image, grid, mode, padding, align_corners=aligns) for aligns in (False, True)]
+
+    image, grid = torch.randn(2, 19, 5, 7), torch.randn(2, 4, 6, 2) * 1.5
+    matches(warp, (image, grid), (image[:, :3, :1, :4], grid[:, :2]))
+
+
+def test_grid_sample_reads_no_pixel_for_places_outside(matches):
+    image, grid = torch.randn(1, 2, 3, 3), torch.tensor([[[[5.0, 5.0], [torch.inf, 0.0], [torch.nan, 0.0]]]])
+    image[..., 0, 0] = torch.inf
+    matches(lambda image, grid: F.grid_sample(image, grid, align_corners=False), (image, grid))

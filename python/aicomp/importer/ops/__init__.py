@@ -14,6 +14,7 @@ from aicomp.importer.ops import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    sampling,
     sorting,
     views,
 )

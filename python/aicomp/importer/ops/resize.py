@@ -61,7 +61,7 @@ def _source(size: Expr, count: Expr, scale: float | None, aligns_corners: bool, 
     return (places + 0.5) * _step(size, count, scale, dtype) - 0.5
 
 
-def _cubic_weights(fraction: Array) -> list[Array]:
+def cubic_weights(fraction: Array) -> list[Array]:
     def near(distance: Array) -> Array:
         return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
 
@@ -83,7 +83,7 @@ def interpolate(is_cubic: bool, call: Call, x: Array, _: Any, aligns_corners: bo
         source = source if is_cubic else source.maximum(0)
         below = source.apply("floor").minimum(size - 1)
         fraction = (source - below).clamp(0, 1)
-        weights = _cubic_weights(fraction) if is_cubic else [1 - fraction, fraction]
+        weights = cubic_weights(fraction) if is_cubic else [1 - fraction, fraction]
         first, *others = [
             x.take(axis, (below.to(DType.int64) + offset).clamp(0, size - 1)) * weight.spread(axis, x.rank)
             for offset, weight in enumerate(weights, start=-1 if is_cubic else 0)
