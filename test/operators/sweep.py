@@ -5,6 +5,7 @@
     python test/operators/sweep.py --gradients    # the differentiable ones, with their gradients
 
 It fails if any operator is wrong or crashes. Each runs in a process of its own, so a crash is only a result.
+With --special it also reports the accidents of eager's that docs/operators.md lists, and LAPACK's crash on a NaN.
 """
 
 import argparse
@@ -148,7 +149,12 @@ def chosen_samples(op, options):
     torch.manual_seed(0)
     samples = list(op.sample_inputs("cpu", options.dtype, requires_grad=options.gradients))
     count = min(options.samples, len(samples))
-    return [samples[(number * len(samples) // count + options.shift) % len(samples)] for number in range(count)]
+    chosen = [samples[(number * len(samples) // count + options.shift) % len(samples)] for number in range(count)]
+    for number, sample in enumerate(chosen if options.special else ()):
+        is_dense = isinstance(x := sample.input, torch.Tensor) and x.layout == torch.strided and x.is_contiguous()
+        if is_dense and x.is_floating_point() and x.numel():
+            x.detach().view(-1)[-(number // 3 % 2)] = (torch.inf, -torch.inf, torch.nan)[number % 3]
+    return chosen
 
 
 def judge(op, options):
@@ -240,6 +246,7 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("names", nargs="*", help="the operators to run (default: all)")
+    add("--special", action="store_true", help="put an infinity or a NaN into each first argument")
     add("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
     add("--samples", type=int, default=8, help="how many of each operator's samples to run, evenly spread")
     add("--shift", type=int, default=0, help="choose other samples")

@@ -155,3 +155,10 @@ def test_grid_sample_reads_no_pixel_for_places_outside(matches):
     image, grid = torch.randn(1, 2, 3, 3), torch.tensor([[[[5.0, 5.0], [torch.inf, 0.0], [torch.nan, 0.0]]]])
     image[..., 0, 0] = torch.inf
     matches(lambda image, grid: F.grid_sample(image, grid, align_corners=False), (image, grid))
+
+
+def test_margin_losses_skip_margins_that_are_nan(matches):
+    def losses(x, labels):
+        return F.multi_margin_loss(x, labels[:, 0]), F.multilabel_margin_loss(x, labels)
+
+    matches(losses, (torch.tensor([[torch.nan, 1, 0.5], [0.2, 0.1, 0.4]]), torch.tensor([[1, -1, 0], [2, 0, -1]])))

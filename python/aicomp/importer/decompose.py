@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from aicomp.importer import ops  # noqa: F401 (it fills the table)
+from aicomp.importer import losses, ops  # noqa: F401 (`ops` fills the table)
 from aicomp.importer.registry import CONVERTERS
 
 
@@ -16,8 +16,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """The table to trace with. An entry gives `NotImplemented` for arguments that it cannot handle."""
     table: dict[Any, Callable[..., Any]]
     table = {op: partial(_attempt, function) for op, function in decomposition_table.items() if _is_wanted(op)}
-    entropy = torch.ops.aten.binary_cross_entropy.default
-    table[entropy] = partial(_for_probabilities, table[entropy])
+    table[torch.ops.aten.binary_cross_entropy.default] = partial(_attempt, losses.binary_cross_entropy)
     spaced = (torch.ops.aten.linspace, torch.ops.aten.logspace)
     return {op: partial(_for_floats, rule) if op.overloadpacket in spaced else rule for op, rule in table.items()}
 
@@ -26,15 +25,6 @@ def _for_floats(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Eager PyTorch rounds evenly spaced numbers in another way, and truncating them makes a whole 1 of that."""
     dtype = kwargs.get("dtype")
     return rule(*args, **kwargs) if dtype is None or dtype.is_floating_point or dtype.is_complex else NotImplemented
-
-
-def _for_probabilities(
-    rule: Callable[..., Any], x: torch.Tensor, target: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    """Eager PyTorch fails if either is outside [0, 1]. So does this lookup, which stays though it is unused."""
-    is_outside = (~((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))).any().long().reshape(1)
-    is_outside.gather(0, is_outside)
-    return rule(x, target, *args, **kwargs)
 
 
 def _is_wanted(op: Any) -> bool:

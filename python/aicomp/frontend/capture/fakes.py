@@ -23,6 +23,8 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
+from aicomp.importer.losses import MARGINS
+
 __all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 aten = torch.ops.aten
@@ -50,12 +52,14 @@ def running_in(mode: Any) -> Iterator[None]:
 @contextmanager
 def eager_definitions() -> Iterator[None]:
     """Symbolic sizes need PyTorch's Python dispatcher, but some of its definitions differ from eager's: dropout in
-    eval mode copies its input, and resizing picks other pixels. Those are set aside."""
+    eval mode copies its input, resizing picks other pixels, and margin losses count other margins. Those are set
+    aside."""
 
     def definition(operator: Any, _: Any) -> Any:
-        return partial(_resize, operator.overloadpacket.default) if operator._overloadname == "vec" else None
+        is_resize = operator._overloadname == "vec"
+        return partial(_resize, operator.overloadpacket.default) if is_resize else MARGINS.get(operator)
 
-    with redefining(_redefined(), definition):
+    with redefining([*_redefined(), *MARGINS], definition):
         yield
 
 
