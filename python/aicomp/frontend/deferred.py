@@ -28,6 +28,7 @@ class _Call(NamedTuple):
     deferred: "Deferred"
     recompute: Recompute
     inputs: list[Any]
+    versions: list[int]  # Of the weights.
     results: list[Any]
 
 
@@ -53,7 +54,7 @@ class Deferred:
                 inputs = [value.clone() if isinstance(value, Tensor) else value for value in others]
                 for position, weight in zip(self.weights, weights, strict=True):
                     inputs.insert(position, weight)
-                call = _Call(self, recompute, inputs, results)
+                call = _Call(self, recompute, inputs, _versions(weights), results)
                 for sources in self.sources:
                     reached = [*compress(inputs, sources.inputs), *(results[place] for place in sources.results)]
                     results[sources.place] = _Recomputed.apply(call, sources, *reached)
@@ -72,26 +73,30 @@ class Deferred:
             return recompute(scope["forward"], [self.owner, *inputs])
 
 
+def _versions(weights: Sequence[Tensor]) -> list[int]:
+    return [0 if weight.is_inference() else weight._version for weight in weights]
+
+
 class _Recomputed(torch.autograd.Function):
     """One result, as a step of its own to autograd. It saves nothing but the inputs and the results that it reads."""
 
     @staticmethod
     def forward(context: Any, call: _Call, sources: Sources, *reached: Tensor) -> Any:
-        context.how = call.deferred, call.recompute, sources
-        context.numbers = {place: value for place, value in enumerate(call.inputs) if not isinstance(value, Tensor)}
-        tensors = [value if isinstance(value, Tensor) else None for value in call.inputs]
-        context.save_for_backward(*tensors, *(call.results[place] for place in sources.results))
+        context.how = *call[:-1], sources  # Having autograd save every weight for every result would be slow.
+        context.save_for_backward(*(call.results[place] for place in sources.results))
         context.set_materialize_grads(False)
         return call.results[sources.place].detach()  # Autograd forbids writing to a view that a custom function made.
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
-        (deferred, recompute, sources), needed = context.how, context.needs_input_grad[2:]
+        (deferred, recompute, inputs, versions, sources), needed = context.how, context.needs_input_grad[2:]
         if gradient is None:
             return (None,) * len(context.needs_input_grad)
+        if _versions([inputs[position] for position in deferred.weights]) != versions:
+            raise RuntimeError("a weight that the gradient needs has been modified by an inplace operation")
         is_higher_order, is_reached = torch.is_grad_enabled(), [*sources.inputs, *[True] * len(sources.results)]
         with torch.enable_grad():
-            values = [context.numbers.get(place, saved) for place, saved in enumerate(context.saved_tensors)]
+            values = [*inputs, *context.saved_tensors]
             # With aliases, their own hooks run once, and the history of one is no path to another.
             values = [it.view_as(it) if reached else it for it, reached in zip(values, is_reached, strict=True)]
             inputs, earlier = values[: len(sources.inputs)], values[len(sources.inputs) :]
