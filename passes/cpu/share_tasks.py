@@ -1,5 +1,5 @@
 """
-    {aicomp.task = [128, 0]}      gains      {aicomp.shared_rows = 40}
+    {aicomp.task = [128, 0]}      gains      {aicomp.shared_rows = 64}
 
 Cutting a kernel by rows makes every thread stream all its weights, which only pays with many rows. When their number
 is symbolic, the same code serves few rows too: up to `aicomp.shared_rows` there is one task, in which the threads share

@@ -112,6 +112,15 @@ def test_branches_keep_modes_writes_and_random_numbers_in_order(compare):
     compare(Layers(mixed), lambda model, x: (results := model(x), (results[0] + results[2]).sum().backward())[0])
 
 
+def test_a_branch_reads_a_tensor_and_its_view_after_a_write(compare):
+    def both(model, x):
+        features = model.first(x).relu_()
+        flat = features.flatten()
+        return flat, model.second(features).sum() + flat.sum()
+
+    compare(Layers(both), lambda model, x: model(x)[1].backward(), fallback=False)
+
+
 def test_inputs_that_come_to_overlap(compare):
     def use(model, x):
         y = x * 1

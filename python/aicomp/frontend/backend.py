@@ -125,6 +125,7 @@ class _Graph:
         self._module, self._options = module, options
         self._replay: Replay | None = None
         self._need_for_python: Fallback | None = None
+        self._changes_inputs = False
         self._codes: list[Code] = []
         self.notes: list[Fallback] = []
         self.failure: Fallback | None = None  # Why all of it runs in PyTorch.
@@ -177,12 +178,12 @@ class _Graph:
         real = [item for item in examples if type(item) is not fakes.FakeTensor or item.layout != torch.strided]
         if not all(private.is_plain(example) for example in real if isinstance(example, Tensor)):
             raise UntraceableError("one of its tensors is of a subclass, or is not dense memory")
-        if not any(
-            isinstance(leaf, Tensor) for leaf in fakes.tree_leaves([*map(fake_value, self._module.graph.nodes)])
-        ):
+        values = fakes.tree_leaves([*map(fake_value, self._module.graph.nodes)])
+        if not any(isinstance(value, Tensor) for value in values):
             return cast(Runner, self._module.forward)  # It only works out numbers.
         if graphs.needs_gradients(self._module):
-            return self._unless_overlapping(with_backward(self._module, examples, self._compile_for_training), examples)
+            run = with_backward(self._module, examples, self._compile_for_training)
+            return self._unless_overlapping(run, examples) if self._changes_inputs else run
         traced = self._trace(self._module)
         is_guarded = len(real) == len(examples)  # No guard covers the strides of what one piece gives the next.
         plan = make_plan(traced, self._weights, self._options, False, is_guarded, examples if is_guarded else ())
@@ -193,9 +194,7 @@ class _Graph:
         """AOTAutograd compiles in how a written input overlaps the others, and nothing guards that."""
         values = [*map(fake_value, placeholders(self._module))]
         tensors = [position for position in self._others if isinstance(values[position], Tensor)]
-        written = [
-            position for position in tensors if not values[position].is_inference() and values[position]._version
-        ]
+        written = [position for position in tensors if fakes.is_written(values[position])]
 
         def overlap(inputs: Sequence[Any]) -> bool:
             memory = {position: id(inputs[position].untyped_storage()) for position in tensors}
@@ -218,7 +217,8 @@ class _Graph:
             self._need_for_python = failures.need_for_python(traced, dynamo.has_python_effects())
             if self._need_for_python and self._options.fallback and not (self._may_restart and self._replay):
                 dynamo.skip_frame(str(self._need_for_python))
-            self._frame.is_unchanged &= not failures.changes_inputs(traced)
+            self._changes_inputs = failures.changes_inputs(traced)
+            self._frame.is_unchanged &= not self._changes_inputs
             self._frame.generators.update(self._replay.generators if self._replay else ())
         return traced
 

@@ -8,7 +8,7 @@
 
 // ALONE-NOT: shared_rows
 // CHECK-LABEL: func.func @layers
-// CHECK: aicomp.shared_rows = 40
+// CHECK: aicomp.shared_rows = 64
 // CODE-COUNT-3: call @meet
 // CODE-NOT: call @meet
 module attributes {aicomp.hints = array<i64: 512>} {

@@ -200,8 +200,12 @@ def is_recorded(value: Any) -> bool:
     )
 
 
+def is_written(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
+
+
 def was_written_under_autograd(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.grad_fn is not None and value._version > 0
+    return is_written(value) and value.grad_fn is not None
 
 
 def example_number(number: Any) -> int:

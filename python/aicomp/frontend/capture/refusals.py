@@ -43,7 +43,7 @@ def _why_types_clash(operator: Any, args: Any, kwargs: Any, name: str) -> str | 
     for dtype in dtypes if not is_wide and (name in _FILLING or name.startswith("clamp")) else ():
         for number in numbers if dtype != torch.bool and not dtype.is_complex else ():
             limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-            bool(isinstance(number, torch.SymInt) and limits.min <= number <= limits.max)
+            bool(isinstance(number, torch.SymInt) and limits.min <= number <= limits.max)  # Asking makes it a guard.
 
     def miniature(operand: Any) -> Any:
         if isinstance(operand, Tensor):

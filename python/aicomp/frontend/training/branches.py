@@ -36,9 +36,8 @@ def in_branches(
     if len(branches) < 2:
         return None
     _pass_on_only_what_is_needed(module.graph, numbers, reached, branches)
-    for node in sorted(
-        (node for node in module.graph.nodes if node.op not in ("placeholder", "output")), key=numbers.__getitem__
-    ):
+    body = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+    for node in sorted(body, key=numbers.__getitem__):
         module.graph.output_node().prepend(node)
     whole = split_module(module, module, numbers.__getitem__, keep_original_order=True)
     _Compiling(whole, compile_branch).run(*examples)
@@ -64,8 +63,8 @@ def _assign(reached: dict[fx.Node, Results]) -> tuple[dict[fx.Node, int], list[R
                 branches.append(results)
             depth = branches.index(results, start)
         depths[node] = depth
-        if (fake_value(node) is None and node.op != "get_attr") or _is_written(fake_value(node)):  # A mode, or a write.
-            least = depth
+        if (fake_value(node) is None and node.op != "get_attr") or fakes.is_written(fake_value(node)):
+            least = depth  # Nothing waits until after a write, or a change of mode.
     numbers: dict[fx.Node, int] = {}
     for node in reached:
         numbers[node] = numbers[node.all_input_nodes[0]] if _unpacks(node) else len(branches) - 1 - depths[node]
@@ -79,11 +78,7 @@ def _users(node: fx.Node) -> Iterator[fx.Node]:
 
 def _may_wait(node: fx.Node) -> bool:
     values = fakes.tree_leaves([*map(fake_value, (node, *node.all_input_nodes))])
-    return getattr(node.target, "__name__", node.target) in _PURE and not any(map(_is_written, values))
-
-
-def _is_written(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_inference() and value._version > 0
+    return getattr(node.target, "__name__", node.target) in _PURE and not any(map(fakes.is_written, values))
 
 
 def _unpacks(node: fx.Node) -> bool:
@@ -109,7 +104,7 @@ def _pass_on_only_what_is_needed(
         if (
             isinstance(value, Tensor)
             and value.requires_grad
-            and not _is_written(value)
+            and not fakes.is_written(value)
             and not branches[number] <= reached[node]
         ):
             with graph.inserting_after(node):
