@@ -26,7 +26,7 @@ def test_any_rows_on_any_threads(restored_threads):
     expected = model(x)
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        for rows in (*range(2, 20), 39, 40, 41, 75, 299):
+        for rows in (*range(2, 20), 63, 64, 65, 75, 299):
             torch.testing.assert_close(fast(x[:rows].clone()), expected[:rows], rtol=1e-4, atol=1e-4)
     assert aicomp.explain(fast).compilations == 1
 
