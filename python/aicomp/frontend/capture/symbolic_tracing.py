@@ -27,10 +27,11 @@ def _without_guards(choose: Callable[..., Any]) -> Callable[..., Any]:
     """A fake convolution asks which library eager would call, to learn the result's layout. On the CPU that choice
     turns on the image's size, so each layer would add a size at which to compile again; the layout does not."""
 
-    def unguarded(image: Any, *args: Any, **kwargs: Any) -> Any:
+    def unguarded(*args: Any, **kwargs: Any) -> Any:
+        image = args[0] if args else kwargs["input"]
         sizes = getattr(getattr(image, "fake_mode", None), "shape_env", None)
         with sizes.suppress_guards() if sizes and image.device.type == "cpu" else nullcontext():
-            return choose(image, *args, **kwargs)
+            return choose(*args, **kwargs)
 
     return unguarded
 
