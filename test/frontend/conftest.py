@@ -21,6 +21,12 @@ def _isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def with_gradients(_isolated):
+    with torch.enable_grad():
+        yield
+
+
+@pytest.fixture
 def same():
     def check(actual, expected):
         torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-4, atol=1e-4)

@@ -11,11 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aicomp
 
-
-@pytest.fixture(autouse=True)
-def _with_gradients(_isolated):
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("with_gradients")
 
 
 @pytest.fixture

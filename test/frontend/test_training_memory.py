@@ -13,11 +13,7 @@ import aicomp
 from aicomp.frontend.training import pieces
 from aicomp.frontend.training.arena import LEAST, Arena
 
-
-@pytest.fixture(autouse=True)
-def _with_gradients(_isolated):
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("with_gradients")
 
 
 def saved_by(model, x):

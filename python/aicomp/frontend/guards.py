@@ -108,6 +108,11 @@ def _function_for(kind: str) -> Callable[[Any, Any], Any]:
     return function
 
 
+def all_differ(names: Sequence[str]) -> str:
+    """As Python: that no two of these expressions give the same object."""
+    return f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}"
+
+
 def take(step: Step, values: Sequence[Any], frame: Sequence[Any]) -> Any:
     """The value of a step, given those of the earlier ones and of `LOCALS`."""
     if step.kind == "local":

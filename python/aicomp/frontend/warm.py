@@ -16,7 +16,7 @@ from torch import Tensor
 
 from aicomp.frontend import private
 from aicomp.frontend.fingerprints import ATOMS, Describer, Freedom, describe_tensor, masked
-from aicomp.frontend.guards import SCOPE, STEP_NAME, STEPS, Fact, Guards, Result, Step, take
+from aicomp.frontend.guards import SCOPE, STEP_NAME, STEPS, Fact, Guards, Result, Step, all_differ, take
 from aicomp.frontend.snapshot import Snapshot, version_of
 from aicomp.frontend.witnesses import Witnesses
 
@@ -176,12 +176,12 @@ class WarmCheck:
             return
         self._check_tensors(tensors, [fact.freedom for fact in self._other_tensors], ", ".join(names))
         self.require(f"{self.constant(torch.autograd.forward_ad)}._current_level < 0")
-        distinct = {id(tensor): f"id({name})" for tensor, name in zip(tensors, names, strict=True)}
-        identities = [identity for key, identity in distinct.items() if key not in self._pinned_tensors]
-        if len(identities) > 1:
-            self.require(f"len({{{', '.join(identities)}}}) == {len(identities)}")
-        for identity in identities if self._pinned_tensors else ():
-            self.require(f"{identity} not in {self.constant(frozenset(self._pinned_tensors))}")
+        distinct = {id(tensor): name for tensor, name in zip(tensors, names, strict=True)}
+        unpinned = [name for key, name in distinct.items() if key not in self._pinned_tensors]
+        if len(unpinned) > 1:
+            self.require(all_differ(unpinned))
+        for name in unpinned if self._pinned_tensors else ():
+            self.require(f"id({name}) not in {self.constant(frozenset(self._pinned_tensors))}")
 
     def _check_tensors(self, tensors: Sequence[Tensor], freedoms: Sequence[Freedom], arguments: str) -> None:
         def observe(*tensors: Tensor) -> Any:

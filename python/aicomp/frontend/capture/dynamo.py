@@ -9,14 +9,13 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, exc, pgo, utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 from torch._inductor import config as inductor_config
@@ -24,7 +23,7 @@ from torch.fx.experimental import _config as shape_config
 
 from aicomp import extensions
 from aicomp.frontend.capture import layers, recurrences, symbolic_tracing
-from aicomp.frontend.capture.corrections.tracing import was_there_before
+from aicomp.frontend.capture.corrections.tracing import changed_objects, current_tracer
 from aicomp.frontend.capture.corrections.work import Work, working
 from aicomp.frontend.capture.retrace import fake_value, placeholders
 
@@ -220,18 +219,14 @@ def break_reason(module: fx.GraphModule) -> tuple[str, str] | None:
 
 def has_python_effects() -> bool:
     """Called from a backend: whether the frame changes an object that was there before it."""
-    try:
-        effects = InstructionTranslator.current_tx().output.side_effects
-    except AttributeError:  # The graph is not Dynamo's.
-        return False
-    return any(map(was_there_before, effects._get_modified_vars()))
+    tracer = current_tracer()
+    return tracer is not None and bool(changed_objects(tracer))
 
 
 def skip_frame(reason: str) -> None:
     """Called from a backend: has Python run the frame, if Dynamo may. What it calls is still compiled."""
-    with suppress(AttributeError):  # The graph is not Dynamo's.
-        if not InstructionTranslator.current_tx().one_graph:
-            raise exc.SkipFrame(reason)
+    if (tracer := current_tracer()) is not None and not tracer.one_graph:
+        raise exc.SkipFrame(reason)
 
 
 def lift_attributes(module: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:

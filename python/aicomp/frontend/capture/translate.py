@@ -5,7 +5,6 @@ import enum
 import inspect
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,10 +14,11 @@ import torch
 from torch import nn
 
 from aicomp.frontend import fake_quantisers, private
+from aicomp.frontend.capture.corrections.tracing import is_library_file
 from aicomp.frontend.capture.dynamo import Captured
 from aicomp.frontend.capture.steps import NotReachedError, Steps, UncheckedError, UnguardableError, kinds_of
 from aicomp.frontend.fingerprints import ATOMS, Describer
-from aicomp.frontend.guards import Fact, Guards, Result
+from aicomp.frontend.guards import Fact, Guards, Result, all_differ
 from aicomp.frontend.witnesses import is_mutable
 
 # The settings of `private.global_settings` and `private.active_transform` cover these.
@@ -50,7 +50,7 @@ _PROTOCOL = (
     "__bool__",
     "__len__",
 )
-_LIBRARIES = (str(Path(torch.__file__).parent) + "/", "<frozen", "<string>", str(Path(__file__).parent) + "/")
+_NOT_THE_USERS = ("<string>", str(Path(__file__).parent) + "/")  # Besides the libraries.
 
 
 class Translator:
@@ -61,7 +61,7 @@ class Translator:
         self._step, self._values = self.steps.add, self.steps.values
         self._facts: dict[Fact, None] = {}
         self._tensors: dict[int, tuple[Any, Any]] = {}  # The sizes and strides that each was traced with.
-        self._distinct: list[list[int]] = []  # Steps that give different objects.
+        self._distinct: list[str] = []  # Conditions that steps give different objects.
         self._classes: set[type] = set()
         self._functions: set[int] = set()
         self._traced = {id(code): code for code in captured.output.traced_code}
@@ -112,7 +112,7 @@ class Translator:
 
     def finish(self) -> Guards:
         """Comes after compiling, which may fix a symbolic size or put conditions on it."""
-        conditions = (*self._conditions(), *map(_all_differ, self._distinct))
+        conditions = (*self._conditions(), *self._distinct)
         for step, (sizes, strides) in self._tensors.items():
             self._facts[Fact(step, "tensor", (_freedom(sizes), _freedom(strides)))] = None
         for step in self.steps.identities:
@@ -164,7 +164,8 @@ class Translator:
         elif name == "expected":
             self._expect(self._step(arguments["kind"], step, arguments["key"]))
         elif name == "distinct":
-            self._distinct.append([step, *map(self.steps.of_source, arguments["others"])])
+            others = map(self.steps.of_source, arguments["others"])
+            self._distinct.append(all_differ([f"v{number}" for number in (step, *others)]))
         elif name == "DUPLICATE_INPUT":
             self._expect(self._step("is", step, Result(self.steps.of_source(arguments["source_b"]))))
         elif name == "TENSOR_MATCH" and type(value) is float:
@@ -247,11 +248,8 @@ class Translator:
     def _covers_traced_code(self) -> bool:
         """Whether an edit to any code that was traced would fail the guards."""
         covered = set(_with_nested(self._values[fact.step] for fact in self._facts))
-        standard = sysconfig.get_path("stdlib")
         return all(
-            key in covered
-            or code.co_filename.startswith(_LIBRARIES)
-            or (code.co_filename.startswith(standard) and "site-packages" not in code.co_filename)
+            key in covered or is_library_file(code.co_filename) or code.co_filename.startswith(_NOT_THE_USERS)
             for key, code in self._traced.items()
         )
 
@@ -283,10 +281,6 @@ class Translator:
                 re.sub(r"source(\d+)", lambda it: f"v{self.steps.locate(sources[int(it[1])])}", condition)
             )
         return tuple(dict.fromkeys(conditions))
-
-
-def _all_differ(steps: Sequence[int]) -> str:
-    return f"len({{{', '.join(f'id(v{step})' for step in steps)}}}) == {len(steps)}"
 
 
 def _freedom(numbers: Iterable[Any]) -> tuple[bool, ...]:

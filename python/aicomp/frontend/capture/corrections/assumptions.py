@@ -12,13 +12,14 @@ import numpy
 from torch import Tensor
 from torch._dynamo import exc, source, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
 from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend.capture.corrections.repairs import unnamed_scope
 from aicomp.frontend.capture.corrections.tracing import (
     can_guard,
+    current_tracer,
     expect,
     is_library,
     is_library_file,
@@ -121,8 +122,7 @@ def _find_function(dynamos: Any, function: Any) -> Any:
     """Dynamo knows no source for the methods of a new object, and so guards nothing in their closures."""
     if (origin := dynamos(function)) or not _holds_state(function.fn):
         return origin
-    output = InstructionTranslator.current_tx().output
-    return source.GlobalSource(output.install_global_by_id("___function", function.fn))
+    return source.GlobalSource(current_tracer().output.install_global_by_id("___function", function.fn))
 
 
 def _holds_state(function: types.FunctionType) -> bool:

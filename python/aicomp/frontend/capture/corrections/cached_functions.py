@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch._dynamo.variables import ConstantVariable, functions, tensor
 
-from aicomp.frontend.capture.corrections.tracing import leave_to_python, was_there_before
+from aicomp.frontend.capture.corrections.tracing import changed_objects, leave_to_python
 from aicomp.frontend.capture.corrections.work import corrects
 
 # In the names of the operators that give other numbers each time.
@@ -16,7 +16,7 @@ _DRAWING = ("rand", "normal", "uniform", "bernoulli", "dropout", "multinomial", 
 def _call_cached(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if not hasattr(function.wrapper_obj, "cache_info") or function.wrapper_obj.__module__.startswith("torch."):
         return dynamos(function, tx, args, kwargs)
-    graph, before = tx.output.graph, _effects(tx)
+    graph, before = tx.output.graph, changed_objects(tx)
     known = set(graph.nodes)
     result = dynamos(function, tx, args, kwargs)
     nodes = [node for node in graph.nodes if node not in known]
@@ -26,14 +26,9 @@ def _call_cached(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) -
         for operand in (node, *node.all_input_nodes)
     )
     is_random = any(word in str(node.target) for node in nodes for word in _DRAWING)
-    if reads_tensors or is_random or _effects(tx) != before or _is_stale(function, args, kwargs, result):
+    if reads_tensors or is_random or changed_objects(tx) != before or _is_stale(function, args, kwargs, result):
         leave_to_python("a function that caches its results")
     return result
-
-
-def _effects(tx: Any) -> list[Any]:
-    effects = tx.output.side_effects
-    return [id(variable) for variable in effects._get_modified_vars() if was_there_before(variable)]
 
 
 def _is_stale(function: Any, args: Any, kwargs: Any, result: Any) -> bool:

@@ -7,18 +7,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch._dynamo import source
 from torch._dynamo.guards import install_guard
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from aicomp.frontend import private
 from aicomp.frontend.capture import layers
+from aicomp.frontend.capture.corrections.tracing import current_tracer
 
 
 def guard_methods_and_hooks(settings: Callable[[], object]) -> None:
     """Called from a backend: has the frame compiled again if the settings, a hook or a method that it ran changes."""
-    try:
-        output = InstructionTranslator.current_tx().output
-    except AttributeError:
-        return  # The graph is not Dynamo's.
+    if (tracer := current_tracer()) is None:
+        return
+    output = tracer.output
     traced = {id(code) for code in output.traced_code}
     classes = {type(value) for value in output.side_effects.keepalive}
     methods = [(kind, name, _code(kind, name)) for kind in classes for name in set(_traced_names(kind, traced))]

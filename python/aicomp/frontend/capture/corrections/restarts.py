@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch._dynamo import bytecode_transformation as bytecode
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from aicomp.frontend.capture.corrections.tracing import current_tracer
 from aicomp.frontend.replay import generator_of
 
 _STARRED = (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
@@ -39,11 +39,9 @@ class Frame:
 
 def current_frame() -> Frame:
     """Called from a backend."""
-    try:
-        output = InstructionTranslator.current_tx().output
-    except AttributeError:  # The graph is not Dynamo's.
+    if (tracer := current_tracer()) is None:
         return Frame(is_unchanged=False)
-    frame: Frame = vars(output).setdefault("aicomp_frame", Frame())
+    frame: Frame = vars(tracer.output).setdefault("aicomp_frame", Frame())
     return frame
 
 

@@ -28,7 +28,7 @@ def _fake(tensor: Any) -> Any:
     return tensor.proxy.node.meta["example_value"]
 
 
-def _refresh(tensor: Any, tx: Any) -> None:
+def _refresh(tensor: Any) -> None:
     """Dynamo remembers a tensor's properties, and misses `unsqueeze_` or a write through a view."""
     if type(tensor := tensor.realize()) is not TensorVariable or _fake(tensor).layout != torch.strided:
         return
@@ -41,7 +41,7 @@ def _refresh(tensor: Any, tx: Any) -> None:
 
 @corrects(Tracer, "_load_attr")
 def _read_attribute(dynamos: Any, tx: Any, name: str) -> None:
-    _refresh(owner := tx.stack[-1], tx)
+    _refresh(owner := tx.stack[-1])
     if name in _OF_MEMORY and isinstance(owner.realize(), TensorVariable) and not is_library(tx):
         leave_to_python(f"`Tensor.{name}`")
     if name == "set_materialize_grads":
@@ -56,7 +56,7 @@ def _read_attribute(dynamos: Any, tx: Any, name: str) -> None:
 def _call(dynamos: Any, tx: Any, function: Any, args: Any, kwargs: Any) -> None:
     for operand in (*args, *kwargs.values()):
         if operand.is_realized():
-            _refresh(operand, tx)
+            _refresh(operand)
     callee = vars(function.realize()).get("value")
     is_constructor = callee is Tensor or (isinstance(callee, type) and callee in torch._tensor_classes)
     if is_constructor and len(args) == 1 and isinstance(args[0].realize(), SizeVariable):

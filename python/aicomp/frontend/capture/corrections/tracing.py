@@ -16,10 +16,18 @@ from torch._dynamo.guards import install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
-from aicomp.frontend.guards import STEPS
+from aicomp.frontend.guards import STEPS, all_differ
 
 _OURS_AND_PYTORCHS = (str(Path(__file__).parent) + "/", str(Path(torch.__file__).parent) + "/")
 _STANDARD = sysconfig.get_path("stdlib")
+
+
+def current_tracer() -> Any:
+    """None if a backend was given a graph that is not Dynamo's."""
+    try:
+        return InstructionTranslator.current_tx()
+    except AttributeError:
+        return None
 
 
 def leave_to_python(what: str) -> NoReturn:
@@ -34,8 +42,7 @@ def expected(builder: Any, guard: Any, kind: str, key: Any) -> None:
 
 def distinct(builder: Any, guard: Any, others: Sequence[Any]) -> None:
     """That no two of these sources give the same object."""
-    identities = ", ".join(f"id({name})" for name in (guard.name, *(other.name for other in others)))
-    _require(builder, f"len({{{identities}}}) == {len(others) + 1}", guards._get_closure_vars())
+    _require(builder, all_differ([guard.name, *(other.name for other in others)]), guards._get_closure_vars())
 
 
 def _require(builder: Any, condition: str, names: dict[str, Any]) -> None:
@@ -44,7 +51,7 @@ def _require(builder: Any, condition: str, names: dict[str, Any]) -> None:
 
 def expect(origin: Any, kind: str, key: Any = None) -> None:
     if origin is not None and can_guard(origin):
-        known = vars(InstructionTranslator.current_tx().output).setdefault("aicomp_expected", set())
+        known = vars(current_tracer().output).setdefault("aicomp_expected", set())
         if (origin, kind, key) not in known:
             known.add((origin, kind, key))
             install_guard(origin.make_guard(partial(expected, kind=kind, key=key)))
@@ -68,3 +75,8 @@ def is_library_file(file: str) -> bool:
 
 def was_there_before(variable: Any) -> bool:
     return isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+
+
+def changed_objects(tx: Any) -> list[int]:
+    """The identities of the variables for objects that were there before the frame, and that it has changed so far."""
+    return [id(variable) for variable in tx.output.side_effects._get_modified_vars() if was_there_before(variable)]
