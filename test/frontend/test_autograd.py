@@ -182,6 +182,11 @@ FUNCTIONS = {
     "missing gradients": lambda _, x: Sparing.apply(x)[0].sin(),
     "write through data": clamped_twice,
     "checkpoint of statistics": lambda model, x: checkpoint(model.norm, x, use_reentrant=False).sin(),
+    "checkpoint of statistics, by keyword": lambda model, x: checkpoint(
+        lambda y: nn.functional.batch_norm(y, model.norm.running_mean, model.norm.running_var, training=True),
+        x,
+        use_reentrant=False,
+    ).sin(),
     "checkpoint with no gradient": lambda model, x: checkpoint(model.first, x.detach(), use_reentrant=True) * x,
     "checkpoint that draws again": lambda _, x: checkpoint(
         lambda y: nn.functional.dropout(y).sin(), x, use_reentrant=False, preserve_rng_state=False

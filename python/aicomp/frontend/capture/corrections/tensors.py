@@ -135,7 +135,10 @@ def _checkpoint(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) ->
 
 def _updates_state(node: fx.Node) -> bool:
     if node.target in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
-        return node.args[1] is not None and len(node.args) > 5 and node.args[5] is True
+        call = inspect.signature(cast(Any, node.target)).bind(*node.args, **node.kwargs)
+        call.apply_defaults()
+        _, running_mean, _, _, _, is_training, *_ = call.args
+        return running_mean is not None and is_training is True
     is_write = node.op == "call_method" and str(node.target).endswith("_") and not str(node.target).endswith("__")
     is_write |= node.target in (operator.iadd, operator.imul, operator.isub, operator.setitem)
     return is_write and getattr(node.args[0], "op", None) == "placeholder"
