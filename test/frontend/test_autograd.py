@@ -1,6 +1,7 @@
 """Autograd sees the same paths through a compiled model as through the model itself."""
 
 import copy
+import math
 import warnings
 
 import pytest
@@ -176,7 +177,25 @@ def clamped_twice(model, x):
     return model.first(x)
 
 
+class Listing(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return [x * 2, x * 3]
+
+    @staticmethod
+    def backward(context, first, second):
+        return first + second
+
+
+def buffer_updated_after_use(model, x):
+    y = model.first(x) * model.norm.running_var[None]
+    model.norm.running_var.data.mul_(2)
+    return y
+
+
 FUNCTIONS = {
+    "list of results": lambda _, x: Listing.apply(x)[0] * x,
+    "buffer written through data": buffer_updated_after_use,
     "view": filled_through_a_view,
     "own apply": lambda _, x: Shifted.apply(x),
     "missing gradients": lambda _, x: Sparing.apply(x)[0].sin(),
@@ -203,3 +222,84 @@ def test_what_dynamo_would_rewrite(compare, name):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compare(Layers(FUNCTIONS[name]), twice)
+
+
+def test_a_compiled_write_through_data_is_hidden_from_autograd(same):
+    def clip(layer):
+        layer.weight.data.clamp_(-0.1, 0.1)
+        layer.bias.data.copy_(layer.bias.flip(0))
+
+    gradients = []
+    for function in (aicomp.compile(clip, fallback=False), clip):
+        torch.manual_seed(0)
+        layer, x = nn.Linear(6, 6), torch.randn(4, 6, requires_grad=True)
+        loss = (layer(x) * layer.bias).sum()
+        with torch.no_grad():
+            function(layer)
+        gradients.append(torch.autograd.grad(loss, x))
+    same(*gradients)
+
+
+STRENGTH = 1.0
+
+
+def with_backward(backward):
+    class Custom(torch.autograd.Function):
+        strength = 1.0
+
+        @staticmethod
+        def forward(context, x, model):
+            context.model, context.settings, context.strength = model, model.settings, model.strength
+            context.save_for_backward(x)
+            return x * 2
+
+    Custom.backward = staticmethod(backward)
+    return lambda model, x: Custom.apply(model.first(x), model)
+
+
+def hooked(model, x):
+    y = model.first(x)
+    y.register_hook(lambda gradient: gradient * model.strength)
+    return y * 2
+
+
+def hooked_in_a_loop(model, x):
+    for strength in (2, 3):
+        x = model.first(x)
+        x.register_hook(lambda gradient: gradient * strength)  # noqa: B023
+    return x * 2
+
+
+def surrogate(context, gradient):
+    slopes = [1 + (math.pi * x * context.strength).square() for x in context.saved_tensors]
+    return gradient.to(torch.float32) / sum(slope * gradient.dim() for slope in slopes), None
+
+
+LATE_READERS = {
+    "global": with_backward(lambda _, gradient: (gradient * STRENGTH, None)),
+    "class": with_backward(lambda _, gradient: (gradient * Layers.shared_strength, None)),
+    "module": with_backward(lambda context, gradient: (gradient * context.model.strength, None)),
+    "dictionary": with_backward(lambda context, gradient: (gradient * context.settings["strength"], None)),
+    "hook": hooked,
+    "hook in a loop": hooked_in_a_loop,
+    "nothing": with_backward(surrogate),
+}
+
+
+@pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
+@pytest.mark.parametrize("name", LATE_READERS)
+def test_backward_code_reads_variables_when_it_runs(compare, monkeypatch, name, is_training):
+    def set_strength(model, value):
+        model.strength = model.settings["strength"] = value
+        monkeypatch.setattr(Layers, "shared_strength", value, raising=False)
+        monkeypatch.setitem(globals(), "STRENGTH", value)
+
+    def use(model, x):
+        set_strength(model, 1.0)
+        result = model(x)
+        set_strength(model, -3.0)
+        result.sum().backward()
+
+    model = Layers(LATE_READERS[name]).train(is_training)
+    model.settings = {}
+    compare(model, use, fallback=name != "nothing")

@@ -299,6 +299,30 @@ def generator_without_gradients(x):
     return x * (1 + next(doubles()).requires_grad)
 
 
+def missing_key(x):
+    try:
+        return {}["width"]
+    except KeyError as error:
+        return x * 2, str(error)
+
+
+def pieces_in_order(x, places):
+    return torch.cat([x * place for place in places])
+
+
+stateless("set_of_small_numbers", lambda x: pieces_in_order(x, set([3, 1, 2]) | {0}))
+stateless("set_with_collisions", lambda x: pieces_in_order(x, {x.dim() + 7, 1, 5, 64}))
+stateless("set_unpacked", lambda x: (x * 2, [*frozenset([4, 2])], tuple({x.dim(), 1}), {x.dim() + 7, 3}.pop()))
+stateful(
+    "class_given_a_length",
+    lambda: type("Batch", (), {})(),
+    lambda x, batch: x * 2 if batch else x + 1,
+    lambda batch, i: i == 3 and setattr(type(batch), "__len__", lambda _: 0),
+)
+stateless("text_of_an_error", missing_key)
+stateless("numpy_number_returned", lambda x: (x * 2, [np.sqrt(4), np.float32(0.1)]))
+stateless("type_of_a_numpy_number", lambda x: (x * 2, type(np.sqrt(4)).__name__))
+stateless("idle_dropout", lambda x: (y := x * 2, functional.dropout(y, training=False) is y))
 stateful("dictionary_of_its_attributes", OwnAttributes, count_and_read)
 stateless("list_written_while_reversed", top_down)
 stateless("dictionary_read_while_updated", chained)
@@ -392,6 +416,19 @@ def test_numbers_from_numpy_and_pure_cached_functions_stay_in_the_graph(same):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*lru_cache")
         same(aicomp.compile(attend, fallback=False)(x := torch.randn(3, 8)), attend(x))
+
+
+def test_sets_whose_order_is_certain_or_unused_stay_in_the_graph(same):
+    def gather(x):
+        places = {9, x.dim() - 1, 64}
+        return pieces_in_order(x, [*sorted(places), max(places), *(set(range(12)) - {3})]) * (64 in places)
+
+    same(aicomp.compile(gather, fallback=False)(x := torch.randn(3, 8)), gather(x))
+
+
+def test_deeply_nested_modules_are_one_graph(same):
+    model = functools.reduce(lambda inner, _: nn.Sequential(inner, nn.Tanh()), range(60), nn.Linear(4, 4))
+    same(aicomp.compile(model, fallback=False)(x := torch.randn(3, 4)), model(x))
 
 
 def test_an_assertion_does_not_stop_training_from_being_compiled():

@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils._device import DeviceContext
 _C: Any = torch._C
 _guards = _C._dynamo.guards
 
+FOLDER = f"{Path(torch.__file__).parent}/"
 Operator = torch._ops.OpOverload
 OPERATORS = (Operator, torch._ops.OpOverloadPacket, torch._ops.HigherOrderOperator)
 allocate_cpu = _guards._empty_strided_cpu

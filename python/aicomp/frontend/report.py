@@ -14,6 +14,7 @@ import torch
 
 from aicomp.errors import UnsupportedError
 from aicomp.files import replacing
+from aicomp.frontend import private
 from aicomp.runtime.program import Kernel
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ _CONTROL_CHARACTERS = re.compile(
     r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
 )  # In a name, they could steer a terminal.
 _MOST_COSTLIEST = 8
-_LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, __file__))
+_LIBRARIES = (private.FOLDER, f"{Path(__file__).parent}/")
 
 
 class FallbackWarning(UserWarning):

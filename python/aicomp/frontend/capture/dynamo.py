@@ -39,6 +39,7 @@ _SETTINGS = {
     "accumulated_recompile_limit": sys.maxsize,
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's default, the garbage collector takes an eighth of a compilation.
+_FRAMES_OF_CORRECTIONS = 1000  # Ours come on top of Dynamo's own, at each level of a model.
 
 # What varied in the calls so far, by Dynamo's name for each tensor and integer.
 History = dict[str, Any]
@@ -96,7 +97,8 @@ def tracing_settings() -> Iterator[None]:
     # Where a user has turned Inductor's freezing on, Dynamo would put the weights into the graph.
     with convert_frame.compile_lock, config.patch(_known(_SETTINGS)), cast(Any, inductor_config).patch(freezing=False):
         torch.compiler.allow_in_graph(extensions.OPAQUE)
-        thresholds = gc.get_threshold()
+        thresholds, depth = gc.get_threshold(), sys.getrecursionlimit()
+        sys.setrecursionlimit(depth + _FRAMES_OF_CORRECTIONS)
         gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
         try:
             # With duck shapes, a batch and a length that happen to be equal once would share a symbol.
@@ -108,6 +110,7 @@ def tracing_settings() -> Iterator[None]:
                 yield
         finally:
             gc.set_threshold(*thresholds)
+            sys.setrecursionlimit(depth)
 
 
 def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Callable[[Any], bool]) -> Captured:

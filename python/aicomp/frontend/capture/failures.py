@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
+from aicomp.frontend import private
 from aicomp.frontend.capture.recorder import BOOKKEEPING
 from aicomp.frontend.capture.retrace import Traced
 from aicomp.frontend.replay import Replay
@@ -26,7 +26,6 @@ _DRAWING_FROM_NUMBERS = (
     "aicomp.bernoulli",
     "aten.bernoulli_.float",
 )
-_TORCH = str(Path(torch.__file__).parent) + "/"
 
 
 def _fallible(traced: Traced) -> list[fx.Node]:
@@ -80,7 +79,7 @@ def need_for_python(graph: Traced | fx.GraphModule, has_python_effects: bool) ->
         if has_python_effects:
             return Fallback(PYTHON, user_line(stack), "if it fails, the Python before it must have taken effect")
         for file, line in _FRAME.findall(stack):
-            source = "" if file.startswith(_TORCH) else "".join(linecache.getlines(file))
+            source = "" if file.startswith(private.FOLDER) else "".join(linecache.getlines(file))
             if any(int(line) in lines for lines in _handled_lines(source, is_compiled)):
                 return Fallback(PYTHON, f"{file}:{line}", "a `try` or `with` around it must see its errors")
     return None

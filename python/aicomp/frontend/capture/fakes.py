@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -30,6 +30,7 @@ __all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 aten = torch.ops.aten
 _EARLY_KEYS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+data_of = cast(Any, torch._C._autograd)._get_data_attr  # `Tensor.data`, in Dynamo's graphs.
 unrecorded = _pop_mode_temporarily
 is_dense = is_non_overlapping_and_dense_or_false
 
@@ -198,6 +199,11 @@ def is_recorded(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (
         value.grad_fn is not None or (value.requires_grad and not value._is_view())
     )
+
+
+def keeps_version(input: torch.fx.Node) -> bool:
+    """Whether Dynamo's graph writes to it only through `.data`, if at all."""
+    return any(user.target is data_of for user in input.users) and not is_written(input.meta["example_value"])
 
 
 def is_written(value: Any) -> bool:

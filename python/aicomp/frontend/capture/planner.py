@@ -207,6 +207,8 @@ class _Writer:
     def call(self, node: fx.Node) -> None:
         """Has PyTorch compute a node."""
         arguments = [*map(self.render, node.args)]
+        if node.target is torch.ops.aten.copy_.default and owner(node.all_input_nodes[0]).meta.get("keeps_version"):
+            arguments[0] += ".data"
         if node.kwargs:
             arguments.append(f"**{{{', '.join(f'{key!r}: {self.render(item)}' for key, item in node.kwargs.items())}}}")
         line = f"{self.new_name(node)} = {self.render(node.target)}({', '.join(arguments)})"
@@ -282,9 +284,9 @@ class _Writer:
             f"if status := {entry}(context{number}(), {size_list}{_items(pointers)}):",
             f"    {recover}(status, ({size_list}), ({_items(inputs)}), ({_items(outputs)}))",
         ]
-        if overwritten:
-            changed = self.render(tuple(dict.fromkeys(map(owner, overwritten.values()))))
-            self.lines.append(f"{self.render(torch.autograd.graph.increment_version)}({changed})")
+        wholes = dict.fromkeys(map(owner, overwritten.values()))
+        if changed := tuple(whole for whole in wholes if not whole.meta.get("keeps_version")):
+            self.lines.append(f"{self.render(torch.autograd.graph.increment_version)}({self.render(changed)})")
 
     def addresses_for_writing(self, inputs: Collection[fx.Node]) -> dict[fx.Node, str]:
         """Asking with `data_ptr` ends any sharing by copy-on-write."""

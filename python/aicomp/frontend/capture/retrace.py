@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +12,6 @@ from aicomp.frontend import private
 from aicomp.frontend.capture import bags, control, fakes, recurrences
 from aicomp.frontend.capture.recorder import Recorder, UntraceableError
 from aicomp.frontend.capture.stacks import Stacks
-
-_TORCH = str(Path(torch.__file__).parent)
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ def stack_of(node: fx.Node) -> str:
     """Dynamo leaves out the frames of `torch.nn`, which are all that a model made only of its layers has."""
     layers = [kind for _, kind in node.meta.get("nn_module_stack", {}).values()]
     code = getattr(getattr(layers[-1], "forward", None), "__code__", None) if layers else None
-    if code is None or not code.co_filename.startswith(_TORCH):
+    if code is None or not code.co_filename.startswith(private.FOLDER):
         return node.stack_trace or ""
     return f'{node.stack_trace}\nFile "{code.co_filename}", line {code.co_firstlineno}'
 
@@ -69,7 +66,8 @@ def retrace(module: fx.GraphModule, inputs_overlap: bool = False) -> Traced:
 def _trace(module: fx.GraphModule, examples: Sequence[Any], inputs_overlap: bool, may_split: bool = True) -> Traced:
     recorder = Recorder(inputs_overlap)
     values = [example.detach() if isinstance(example, Tensor) else example for example in examples]
-    inputs = [recorder.add_input(value) for value in values]
+    keep_versions = map(fakes.keeps_version, placeholders(module))
+    inputs = [recorder.add_input(it, keeps_version=keeps) for it, keeps in zip(values, keep_versions, strict=True)]
     stacks = Stacks(
         recorder, zip(placeholders(module), inputs, strict=True) if may_split and not inputs_overlap else ()
     )

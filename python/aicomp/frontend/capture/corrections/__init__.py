@@ -2,22 +2,26 @@
 
 from aicomp.frontend.capture.corrections import (
     assumptions,
+    backward_code,
     cached_functions,
     generators,
     identities,
     language,
     numpy_values,
     repairs,
+    sets,
     tensors,
 )
 
 __all__ = [
     "assumptions",
+    "backward_code",
     "cached_functions",
     "generators",
     "identities",
     "language",
     "numpy_values",
     "repairs",
+    "sets",
     "tensors",
 ]

@@ -6,11 +6,11 @@ import types
 from collections import OrderedDict
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy
 from torch import Tensor
-from torch._dynamo import exc, source, variables
+from torch._dynamo import exc, source, symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
@@ -102,6 +102,16 @@ def _call(dynamos: Any, tx: Any, function: Any, args: Any, kwargs: Any) -> None:
 def _builtin_of(function: Any) -> Any:
     function = function.realize()
     return function.as_python_constant() if type(function).__name__.endswith("BuiltinVariable") else None
+
+
+@corrects(symbolic_convert, "generic_bool", may_be_missing=True)
+def _test_truth(dynamos: Any, tx: Any, value: Any) -> Any:
+    """An object is true until its class gets one of these methods."""
+    if isinstance(value, variables.UserDefinedObjectVariable) and value.source and not is_library(tx):
+        for name in ("__bool__", "__len__"):
+            expect(source.TypeSource(value.source), "has attribute", name)
+        cast(Any, variables).object_protocol._get_cached_slots.cache_clear()  # It remembers a class as it first was.
+    return dynamos(tx, value)
 
 
 @corrects(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent")

@@ -51,6 +51,14 @@ def _choose(dynamos: Any, function: Any, tx: Any, first: Any, second: Any) -> An
     return dynamos(function, tx, first, second)
 
 
+@corrects(variables.BuiltinVariable, "call_str")
+def _as_text(dynamos: Any, function: Any, tx: Any, value: Any) -> Any:
+    """Some errors have a form of their own, as a `KeyError` quotes its key."""
+    if type(value) is misc.ExceptionVariable and all(part.is_python_constant() for part in value.args):
+        return ConstantVariable.create(str(value.exc_type(*(part.as_python_constant() for part in value.args))))
+    return dynamos(function, tx, value)
+
+
 @corrects(lists, "iter_contains")
 def _contains(dynamos: Any, items: Any, wanted: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """Dynamo looks for a constant only among constants, as if `1 in x.shape` could not hold of a symbol."""

@@ -3,10 +3,12 @@
 import numbers
 import types
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy
 from torch._dynamo import variables
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import ConstantVariable, builder, misc, tensor
 
@@ -43,6 +45,15 @@ def _real_value(constant: Any) -> Any:
     return vars(constant.realize()).get("numpy_number", constant.as_python_constant())
 
 
+@corrects(PyCodegen, "__call__")
+def _write_number(dynamos: Any, writer: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+    """One that leaves the frame is NumPy's again."""
+    if type(value) is not ConstantVariable or not _is_numpy_number(value):
+        return cast(None, dynamos(writer, value, *args, **kwargs))
+    writer.add_push_null(lambda: writer.load_import_from("numpy", type(_real_value(value)).__name__))
+    writer.extend_output([writer.create_load_const(value.value), *create_call_function(1, False)])
+
+
 @corrects(misc.NumpyVariable, "call_function")
 def _call_numpy(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """NumPy itself works out a number, such as `np.sqrt(width)`, from constants."""
@@ -61,6 +72,8 @@ def _call_numpy(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) ->
 def _call_builtin(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """NumPy's numbers keep their types through Python's arithmetic."""
     is_arithmetic = getattr(function.fn, "__module__", None) == "_operator" or function.fn in (abs, round, isinstance)
+    if function.fn in (type, repr) and len(args) == 1 and _is_numpy_number(args[0]):
+        leave_to_python("NumPy")
     if is_arithmetic and not kwargs and any(map(_is_numpy_number, args)):
         are_numbers = all(isinstance(it.realize(), ConstantVariable) for it in args)
         with suppress(NotImplementedError, TypeError):  # Dynamo raises the error where the model can catch it.

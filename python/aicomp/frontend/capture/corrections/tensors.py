@@ -61,7 +61,14 @@ def _call(dynamos: Any, tx: Any, function: Any, args: Any, kwargs: Any) -> None:
     is_constructor = callee is Tensor or (isinstance(callee, type) and callee in torch._tensor_classes)
     if is_constructor and len(args) == 1 and isinstance(args[0].realize(), SizeVariable):
         args = args[0].items or leave_to_python("`Tensor` of an empty size")  # It would be taken for the elements.
+    is_forward = tx.f_code.co_qualname.startswith("DynamoAutogradFunctionTraceHelper")
     dynamos(tx, function, args, kwargs)
+    if is_forward and tx.current_instruction.opname == "CALL_FUNCTION_EX" and _is_opaque_to_autograd(tx.stack[-1]):
+        leave_to_python("an autograd function that returns neither a tensor nor a tuple")
+
+
+def _is_opaque_to_autograd(result: Any) -> bool:
+    return not isinstance(result.realize(), TensorVariable) and not issubclass(result.python_type(), tuple)
 
 
 @corrects(TorchInGraphFunctionVariable, "call_function")
@@ -71,6 +78,8 @@ def _call_pytorch(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) 
         return TorchInGraphFunctionVariable(torch.tensor).call_function(tx, [sizes], {"dtype": integer})
     if function.value is torch.addcdiv:  # Its parts may overflow where it does not.
         return _as_it_is(tx, "call_function", torch.addcdiv, args, kwargs)
+    if _is_idle_dropout(function.value, args, kwargs):
+        return args[0]
     filling = args[1] if len(args) > 1 else kwargs.get("fill_value")
     if function.value is torch.full and isinstance(filling, TensorVariable) and not _fake(filling).is_floating_point():
         dtype = (
@@ -80,6 +89,18 @@ def _call_pytorch(dynamos: Any, function: Any, tx: Any, args: Any, kwargs: Any) 
         )
         kwargs = {"dtype": ConstantVariable.create(dtype), **kwargs}  # It would be the default one.
     return dynamos(function, tx, args, kwargs)
+
+
+def _is_idle_dropout(function: Any, args: Any, kwargs: Any) -> bool:
+    """Then it gives the very object that it was given."""
+    if function is not torch.nn.functional.dropout or not args or type(args[0].realize()) is not TensorVariable:
+        return False
+    options = inspect.signature(function).bind(*args, **kwargs).arguments
+    share, is_training = options.get("p", ConstantVariable(0.5)), options.get("training", ConstantVariable(True))
+    if not (share.is_python_constant() and is_training.is_python_constant()):
+        return False
+    share, is_training = share.as_python_constant(), is_training.as_python_constant()
+    return type(is_training) is bool and 0 <= share <= 1 and not (share and is_training)
 
 
 @corrects(TensorVariable, "call_method")
@@ -146,12 +167,24 @@ def _updates_state(node: fx.Node) -> bool:
 
 @corrects(OutputGraph, "compile_subgraph")
 def _end_graph(dynamos: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    """Autograd does not see a write through `.data`. In a graph it would, and refuse an earlier call's gradients."""
-    aliases = output.graph.find_nodes(op="call_function", target=cast(Any, torch._C._autograd)._get_data_attr)
+    """Autograd does not see a write through `.data`. A gradient reads the new values, and is not refused."""
+    aliases = output.graph.find_nodes(op="call_function", target=fakes.data_of)
     for node in aliases if torch.is_grad_enabled() else ():
-        if node.args[0].meta["example_value"].requires_grad and node.meta["example_value"]._version:
+        owner, is_written = node.args[0], node.meta["example_value"]._version
+        if is_written and (owner.meta["example_value"].requires_grad or _reaches_gradients(owner)):
             leave_to_python("a write through `.data` while gradients are recorded")
     return dynamos(output, *args, **kwargs)
+
+
+def _reaches_gradients(node: fx.Node) -> bool:
+    """Whether autograd may have saved the tensor, or a view of it."""
+    values = {user: user.meta.get("example_value") for user in node.users}
+    memory = node.meta["example_value"].untyped_storage()
+    return any(
+        any(map(fakes.is_recorded, fakes.tree_leaves(value)))
+        or (isinstance(value, Tensor) and value.untyped_storage() is memory and _reaches_gradients(user))
+        for user, value in values.items()
+    )
 
 
 @corrects(OutputGraph, "remove_unused_graphargs")

@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from torch._dynamo import exc, guards, source
 from torch._dynamo.guards import install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
+from aicomp.frontend import private
 from aicomp.frontend.guards import STEPS, all_differ
 
-_OURS_AND_PYTORCHS = (str(Path(__file__).parent) + "/", str(Path(torch.__file__).parent) + "/")
+_OURS_AND_PYTORCHS = (f"{Path(__file__).parent}/", private.FOLDER)
 _STANDARD = sysconfig.get_path("stdlib")
 
 

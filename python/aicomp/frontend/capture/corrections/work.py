@@ -35,14 +35,15 @@ def working(work: Work | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def corrects(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def corrects(owner: Any, name: str, may_be_missing: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates a function that stands in for one of Dynamo's, and is given that one first.
 
     `owner` is a class, a module or a dictionary, or None if this version of PyTorch has no such thing.
+    Only some versions have a function that `may_be_missing`.
     """
 
     def install(correction: Callable[..., Any]) -> Callable[..., Any]:
-        if owner is None:
+        if owner is None or (may_be_missing and not hasattr(owner, name)):
             return correction
         original = owner[name] if isinstance(owner, dict) else getattr(owner, name)
 
