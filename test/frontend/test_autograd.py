@@ -1,8 +1,10 @@
 """Autograd sees the same paths through a compiled model as through the model itself."""
 
 import copy
+import gc
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -303,3 +305,126 @@ def test_backward_code_reads_variables_when_it_runs(compare, monkeypatch, name, 
     model = Layers(LATE_READERS[name]).train(is_training)
     model.settings = {}
     compare(model, use, fallback=name != "nothing")
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x, result := x**3)
+        return result
+
+    @staticmethod
+    def backward(context, gradient):
+        x, result = context.saved_tensors
+        return gradient * (2 * x**2 + result)  # Not the true derivative.
+
+
+class PartlyConstant(Cube):
+    @staticmethod
+    def backward(context, gradient):
+        with torch.no_grad():
+            slope = context.saved_tensors[0].square()
+        return gradient * slope * context.saved_tensors[1]
+
+
+def across_a_break(model, x):
+    y = model.first(x)
+    torch._dynamo.graph_break()
+    return model.second(y.tanh_()).sin() * y
+
+
+def narrowed(model, x):
+    with torch.autocast("cpu"):
+        y = (x * 4).round() @ torch.eye(6)
+    return model.first(y * x).sin()
+
+
+def power_iteration(model, x):
+    with torch.no_grad():
+        model.norm.running_mean.add_(model.first.weight.sum(0)).tanh_()
+    return (model.first(x) * model.norm.running_mean.clone()).sin()
+
+
+TWICE = {
+    "plain": lambda model, x: model.second(model.first(x).tanh()).sin(),
+    "statistics and dropout": lambda model, x: nn.functional.dropout(model.norm(model.first(x))).sin(),
+    "detached": lambda model, x: model.first(x).sin() * model.second(x).detach(),
+    "view": lambda model, x: model.first(x).sin().t()[1:],
+    "two views": lambda model, x: model.first(x).sin().chunk(2, 1),
+    "branches": lambda model, x: (y := model.first(x).sin(), model.second(y).cos()),
+    "custom gradient": lambda model, x: Cube.apply(model.first(x)).sin(),
+    "custom gradient with a constant": lambda model, x: PartlyConstant.apply(model.first(x)).sin(),
+    "checkpoint": lambda model, x: checkpoint(lambda y: model.first(y).sin(), x, use_reentrant=False),
+    "write to an input": across_a_break,
+    "write to a buffer": power_iteration,
+    "autocast": narrowed,
+}
+
+
+def total(results):
+    return sum(part.square().sum() for part in results) if isinstance(results, tuple) else results.square().sum()
+
+
+def penalty(model, x):
+    x.register_hook(lambda gradient: gradient * 2)
+    losses = [total(model(x * scale)) for scale in (1, 0.5)]
+    (gradient,) = torch.autograd.grad(sum(losses), x, create_graph=True)
+    (gradient.square().sum() / 100 + losses[0]).backward()
+    return gradient, torch.rand(3)
+
+
+def inner_step(model, x):
+    weight = model.first.weight
+    (gradient,) = torch.autograd.grad(total(model(x)), weight, create_graph=True)
+    (gradient * weight).mean().backward()
+
+
+@pytest.mark.parametrize("use", [penalty, inner_step])
+@pytest.mark.parametrize("name", TWICE)
+def test_second_derivatives(compare, name, use):
+    torch._dynamo.reset()
+    with pytest.warns(aicomp.FallbackWarning, match="differentiated again"):
+        compare(Layers(TWICE[name]), use)
+
+
+def test_second_derivative_of_a_custom_gradient_in_eval_mode(same):
+    model, x = Layers(TWICE["custom gradient"]).eval(), torch.randn(4, 6, requires_grad=True)
+    slopes = [torch.autograd.grad(it(x).sum(), x, create_graph=True)[0] for it in (aicomp.compile(model), model)]
+    same(*(torch.autograd.grad(slope.sum(), x) for slope in slopes))
+
+
+def test_a_call_that_is_added_to_its_input_is_freed():
+    fast = aicomp.compile(Layers(lambda model, x: x.flip(0) + model.first.bias))
+    for _ in range(2):
+        x = torch.randn(4, 6, requires_grad=True) * 2
+        x += fast(x)
+        memory = weakref.ref(x.untyped_storage())
+        del x
+    gc.collect()
+    assert memory() is None
+
+
+def rewrite(weight):
+    weight.data.mul_(2)
+
+
+def replace(weight):
+    weight.data = torch.ones(1, 6)
+
+
+@pytest.mark.parametrize("change", [rewrite, replace])
+def test_eval_mode_refuses_a_gradient_of_weights_that_are_gone(change):
+    model = Layers(lambda model, x: model.first(x).sin()).eval()
+    result = aicomp.compile(model)(torch.randn(4, 6))
+    change(model.first.weight)
+    with pytest.raises(RuntimeError, match="needs the weights as they were"):
+        result.sum().backward()
+
+
+def test_eval_mode_lets_results_and_strided_inputs_be_overwritten(compare):
+    def use(model, x):
+        result = model(x, offsets := torch.randn(len(x), 12)[:, ::2], torch.randn(6).expand(len(x), 6))
+        offsets.zero_()
+        result.mul_(2).sum().backward()
+
+    compare(Layers(lambda model, x, a, b: (model.first(x) + a).sin() + b).eval(), use)

@@ -236,9 +236,9 @@ def test_autocast():
     torch.testing.assert_close(*gradients, rtol=5e-2, atol=2e-2)
 
 
-def test_double_backward_in_training_is_a_clear_error():
+def test_a_second_derivative_without_fallback_is_a_clear_error():
     x = torch.randn(5, 4, requires_grad=True)
-    (gradient,) = torch.autograd.grad(aicomp.compile(mlp())(x).sum(), x, create_graph=True)
+    (gradient,) = torch.autograd.grad(aicomp.compile(mlp(), fallback=False)(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="double backward"):
         gradient.sum().backward()
 

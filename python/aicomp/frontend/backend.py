@@ -16,14 +16,15 @@ from aicomp.frontend.capture.corrections import methods, restarts
 from aicomp.frontend.capture.planner import make_plan
 from aicomp.frontend.capture.recorder import UntraceableError
 from aicomp.frontend.capture.retrace import Traced, fake_value, placeholders
-from aicomp.frontend.host import OverlapError
+from aicomp.frontend.host import OverlapError, layouts
 from aicomp.frontend.options import Options
 from aicomp.frontend.plan import Code, Runner
-from aicomp.frontend.replay import Replay
+from aicomp.frontend.replay import Generators, Replay
 from aicomp.frontend.report import PYTHON, Compilation, Fallback, Journal, Report, refuse, user_line
 from aicomp.frontend.training.arena import training_device
 from aicomp.frontend.training.branches import in_branches
 from aicomp.frontend.training.derive import with_backward
+from aicomp.frontend.training.second_order import TwiceDifferentiable
 
 
 @dataclasses.dataclass
@@ -125,20 +126,23 @@ class _Graph:
         self._module, self._options = module, options
         self._replay: Replay | None = None
         self._need_for_python: Fallback | None = None
-        self._changes_inputs = False
+        self._changes_inputs = self._is_given_up = False
+        self._written: list[int] = []
+        self._draws_on: tuple[torch.device, ...] = ()
         self._codes: list[Code] = []
         self.notes: list[Fallback] = []
         self.failure: Fallback | None = None  # Why all of it runs in PyTorch.
         inputs = placeholders(module)
         self._weights = [position for position, node in enumerate(inputs) if _is_weight(node, examples[position])]
         self._others = [position for position in range(len(inputs)) if position not in self._weights]
-        self._layouts = _layouts([examples[position] for position in self._weights])
+        self._layouts = layouts([examples[position] for position in self._weights])
         self._fits = _checker([examples[position] for position in self._weights])
         self.inputs = graphs.describe_inputs(module, self._weights)
         try:
             self._run = self._compile(examples)
             if self._replay:
-                self._run = self._replay.around(self._run, self._run_again)
+                replay = Replay(()) if self._may_restart else self._replay  # The frame rewinds the generators itself.
+                self._run = replay.around(self._run, self._run_again)
         except UntraceableError as error:
             line = user_line(error.stack_trace) if error.stack_trace else graphs.first_line(module)
             self.failure = Fallback("a whole graph", line, str(error))
@@ -159,7 +163,7 @@ class _Graph:
         weights = [inputs[position] for position in self._weights]
         if not self._fits(*weights):
             # By default Dynamo misses `weight.data = other`, and compiled code must not read past a tensor's end.
-            if _layouts(weights) != self._layouts:
+            if layouts(weights) != self._layouts:
                 results: Sequence[Any] = self._module(*inputs)
                 return results
             self._fits = _checker(weights)
@@ -183,12 +187,24 @@ class _Graph:
             return cast(Runner, self._module.forward)  # It only works out numbers.
         if graphs.needs_gradients(self._module):
             run = with_backward(self._module, examples, self._compile_for_training)
+            run = self._with_second_derivatives(run) if self._options.fallback else run
             return self._unless_overlapping(run, examples) if self._changes_inputs else run
         traced = self._trace(self._module)
         is_guarded = len(real) == len(examples)  # No guard covers the strides of what one piece gives the next.
         plan = make_plan(traced, self._weights, self._options, False, is_guarded, examples if is_guarded else ())
         self._codes.append(plan.link())
         return self._infer
+
+    def _with_second_derivatives(self, run: Runner) -> Runner:
+        def give_up() -> None:
+            """Later calls are likely to want them too, and would run twice."""
+            reason = "its gradients are differentiated again"
+            self.failure = Fallback("a whole graph", graphs.first_line(self._module), reason)
+            self._codes, self.notes, self._is_given_up = [], [self.failure], True
+
+        generators = Generators(self._draws_on)
+        compiled = TwiceDifferentiable(self._module, run, self._weights, self._written, generators, give_up)
+        return lambda *inputs: (self._module.forward if self._is_given_up else compiled)(*inputs)
 
     def _unless_overlapping(self, run: Runner, examples: Sequence[Any]) -> Runner:
         """AOTAutograd compiles in how a written input overlaps the others, and nothing guards that."""
@@ -219,7 +235,8 @@ class _Graph:
                 dynamo.skip_frame(str(self._need_for_python))
             self._changes_inputs = failures.changes_inputs(traced)
             self._frame.is_unchanged &= not self._changes_inputs
-            self._frame.generators.update(self._replay.generators if self._replay else ())
+            self._draws_on, self._written = failures.random_devices(traced), failures.written_afterwards()
+            self._frame.generators.update(self._draws_on if self._replay else ())
         return traced
 
     def _note_replay(self, fallback: Fallback) -> None:
@@ -258,7 +275,3 @@ def _is_weight(node: fx.Node, example: Any) -> bool:
 
 def _checker(weights: Sequence[Tensor]) -> Callable[..., bool]:
     return private.tensor_checker(weights, [w.shape for w in weights], [w.stride() for w in weights])
-
-
-def _layouts(tensors: Sequence[Tensor]) -> list[Any]:
-    return [(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors]

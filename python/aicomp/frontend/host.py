@@ -34,6 +34,10 @@ def scalar(number: float, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
+def layouts(tensors: Sequence[Tensor]) -> list[Any]:
+    return [(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors]
+
+
 def conform(tensor: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """What PyTorch computed, laid out as the code that reads it was compiled to expect."""
     if tensor.shape != sizes or tensor.dtype != dtype:

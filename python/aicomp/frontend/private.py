@@ -22,6 +22,10 @@ allocate_cpu = _guards._empty_strided_cpu
 autocast_disabled = _C._DisableAutocast
 function_mode_count = _C._len_torch_function_stack
 is_copy_on_write = _C._is_cow_tensor
+lazy_copy = torch._lazy_clone  # It is made when either tensor is next written to.
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # Of the backward that is running.
+next_step = _C._autograd._get_sequence_nr  # The number that autograd's next node will have.
+running_step = _C._current_autograd_node
 GlobalState = _guards.GlobalStateGuard
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -91,7 +95,7 @@ def default_devices() -> list[str | None]:
 def mark_copy_on_write(tensor: Tensor) -> bool:
     """Makes `is_copy_on_write` true until the next write, if PyTorch allocated the memory."""
     try:
-        torch._lazy_clone(tensor.detach())
+        lazy_copy(tensor.detach())
     except RuntimeError:
         return False
     return True

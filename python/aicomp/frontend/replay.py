@@ -4,7 +4,8 @@ Compiled code writes to inputs and sets attributes only at its end, so a failure
 gets as far as it would have, raises its own error, and lets the model's `try` and `finally` see it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +16,41 @@ from aicomp.frontend.host import OverlapError
 from aicomp.frontend.report import Fallback
 
 
+class Generators:
+    """The random generators of some devices."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._generators = [*map(_generator_of, devices)]
+
+    def states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def restore(self, states: Sequence[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)
+
+    @contextmanager
+    def rewound(self, states: Sequence[torch.Tensor]) -> Iterator[None]:
+        latest = self.states()
+        self.restore(states)
+        try:
+            yield
+        finally:
+            self.restore(latest)
+
+
 @dataclass(frozen=True)
 class Replay:
     """For a graph that may fail, and has changed nothing by then but the generators of these devices."""
 
-    generators: tuple[torch.device, ...]
+    devices: tuple[torch.device, ...]
 
     def around(self, run: Callable[..., Any], again: Callable[..., Any]) -> Callable[..., Any]:
         """`again` is given the `Fallback` to report if PyTorch finishes the call, and the call's arguments."""
-        generators = [generator_of(device) for device in self.generators]
+        generators, draws = Generators(self.devices), bool(self.devices)
 
         def attempt(*args: Any) -> Any:
-            states = [generator.get_state() for generator in generators] if generators else []
+            states = generators.states() if draws else []
             try:
                 return run(*args)
             except (OverlapError, MemoryError, CompileError):
@@ -34,14 +58,13 @@ class Replay:
             except Exception as error:
                 reason = "compiled code met the error " + type(error).__name__
                 detail = str(error).strip().partition("\n")[0]
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+            generators.restore(states)
             return again(Fallback(f"a call that failed ({detail})", "this call", reason), *args)
 
         return attempt
 
 
-def generator_of(device: torch.device) -> torch.Generator:
+def _generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]

@@ -10,8 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from aicomp.errors import UnsupportedError
 from aicomp.files import replacing
 from aicomp.frontend import private

@@ -43,17 +43,25 @@ def fails_after_changes(traced: Traced) -> bool:
 
 
 def changes_inputs(traced: Traced) -> bool:
-    """For a forward graph, AOTAutograd makes the writes."""
+    return any(node.meta.get("is_irreversible") for node in traced.graph.nodes) or bool(written_afterwards())
+
+
+def written_afterwards() -> list[int]:
+    """For a forward graph, AOTAutograd makes the writes. These are the positions of the inputs that get one."""
     derived = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
-    is_irreversible = any(node.meta.get("is_irreversible") for node in traced.graph.nodes)
-    return is_irreversible or bool(derived and derived.mutated_inp_runtime_indices)
+    return list(derived.mutated_inp_runtime_indices) if derived else []
 
 
 def replay_for(traced: Traced) -> Replay | None:
     """None if the graph cannot fail, or cannot be run again."""
     if not _fallible(traced) or fails_after_changes(traced):
         return None
-    return Replay(tuple(dict.fromkeys(_random_devices(traced))))
+    return Replay(random_devices(traced))
+
+
+def random_devices(traced: Traced) -> tuple[torch.device, ...]:
+    """Those whose generators it draws from."""
+    return tuple(dict.fromkeys(_random_devices(traced)))
 
 
 def _random_devices(traced: Traced) -> Iterator[torch.device]:

@@ -4,10 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
-from aicomp.frontend import devices
+from aicomp.frontend import rerun
 from aicomp.frontend.capture import fakes, lineage
 from aicomp.frontend.capture.retrace import fake_value, placeholders
 from aicomp.frontend.deferred import Deferred, Sources
@@ -25,7 +24,7 @@ def defer(module: fx.GraphModule, weights: Sequence[int]) -> Deferred:
         earlier = tuple(other for other, step in steps.items() if step in behind and step is not steps[place])
         sources.append(Sources(place, tuple(step in behind for step in inputs), earlier))
 
-    casts = {kind: torch.get_autocast_dtype(kind) for kind in devices.KINDS if torch.is_autocast_enabled(kind)}
+    casts = rerun.current_casts()
     code = _with_stand_ins(module.graph, {place for source in sources for place in source.results}).python_code("self")
     has_parts = any(node.op in ("get_attr", "call_module") for node in module.graph.nodes)
     return Deferred(code.src, code.globals, module if has_parts else None, tuple(weights), tuple(sources), casts)

@@ -4,6 +4,8 @@ that autograd calls it, Python runs it instead."""
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+from torch import fx
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
 from torch._dynamo.variables import functions, higher_order_ops, misc
@@ -11,14 +13,34 @@ from torch._dynamo.variables import functions, higher_order_ops, misc
 from aicomp.frontend.capture.corrections.tracing import is_library, leave_to_python
 from aicomp.frontend.capture.corrections.work import corrects
 
-_CONTAINERS = (variables.ListVariable, variables.ConstDictVariable, variables.SetVariable, variables.lists.DequeVariable)
-_CODE = (misc.NullVariable, misc.PythonModuleVariable, misc.AutogradFunctionVariable, functions.BaseUserFunctionVariable)
+_CONTAINERS = (
+    variables.ListVariable,
+    variables.ConstDictVariable,
+    variables.SetVariable,
+    variables.lists.DequeVariable,
+)
+_CODE = (
+    misc.NullVariable,
+    misc.PythonModuleVariable,
+    misc.AutogradFunctionVariable,
+    functions.BaseUserFunctionVariable,
+)
+_GRADIENT_MODE = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.is_grad_enabled)
 _FIXED_PACKAGES = ("math", "numpy", "torch")
 # What the code that is being traced has made so far, by identity.
 _made: ContextVar[dict[int, Any] | None] = ContextVar("made", default=None)
 
 
 @corrects(higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph")
+def _trace_custom_backward(dynamos: Any, *args: Any) -> Any:
+    """Dynamo turns gradients off in it, so a second derivative would miss it."""
+    traced = _trace_backward(dynamos, *args)
+    graph = next(part for part in traced if isinstance(part, fx.Graph))
+    for switch in graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        graph.erase_node(switch)
+    return traced
+
+
 @corrects(variables.TensorVariable, "_method_register_hook")
 def _trace_backward(dynamos: Any, *args: Any) -> Any:
     token = _made.set({})
@@ -37,6 +59,8 @@ def _push(dynamos: Any, tx: Any, value: Any) -> None:
 
 def _check(tx: Any, value: Any, made: dict[int, Any]) -> None:
     action, name = tx.current_instruction.opname, tx.current_instruction.argval
+    if any(vars(value).get("value") is switch for switch in _GRADIENT_MODE):
+        leave_to_python("a `backward` or a hook that reads or sets the gradient mode")
     if action in ("LOAD_CLOSURE", "MAKE_CELL") or isinstance(value, variables.CellVariable):
         made[id(value)] = value
     elif action == "LOAD_GLOBAL" or (action == "LOAD_DEREF" and _is_from_outside(tx, name, made)):

@@ -9,6 +9,7 @@ import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch._dynamo import bytecode_transformation as bytecode
 from torch._dynamo.codegen import PyCodegen
 
 from aicomp.frontend.capture.corrections.tracing import current_tracer
-from aicomp.frontend.replay import generator_of
+from aicomp.frontend.replay import Generators
 
 _STARRED = (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
 
@@ -50,8 +51,9 @@ def _parameters(code: types.CodeType) -> tuple[str, ...]:
     return code.co_varnames[:count]
 
 
-def _saver(generators: list[torch.Generator]) -> Any:
-    return torch.compiler.disable(lambda: [(it, it.get_state()) for it in generators])  # type: ignore[no-untyped-call]
+def _saver(generators: Generators) -> Any:
+    """Gives a function that gives one which undoes all later draws."""
+    return torch.compiler.disable(lambda: partial(generators.restore, generators.states()))  # type: ignore[no-untyped-call]
 
 
 def _handler(code: types.CodeType, scope: dict[str, Any]) -> Any:
@@ -61,8 +63,8 @@ def _handler(code: types.CodeType, scope: dict[str, Any]) -> Any:
         (error, values, cells, *saved), code = found, original()
         if not isinstance(error, RestartError) or code is None:
             raise error
-        for generator, state in saved[0] if saved else ():
-            generator.set_state(state)
+        for undo_draws in saved:
+            undo_draws()
         flags = code.co_flags & ~sum(_STARRED)
         positional = code.replace(co_argcount=len(values), co_kwonlyargcount=0, co_flags=flags)
         result = types.FunctionType(positional, scope, closure=cells)(*values)
@@ -76,7 +78,7 @@ def _save_generators(writer: Any, frame: Frame) -> list[Any]:
     """Keeps the states of the generators that the frame uses. Gives the instruction that loads them, if any."""
     if not frame.generators:
         return []
-    name = writer.tx.output.install_global("__save_generators", _saver([*map(generator_of, frame.generators)]))
+    name = writer.tx.output.install_global("__save_generators", _saver(Generators(frame.generators)))
     writer.extend_output([*writer.load_function_name(name, True), *bytecode.create_call_function(0, False)])
     writer.store(variable := writer.new_var("generators"))
     return [writer.create_load(variable)]
