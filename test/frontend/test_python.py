@@ -310,7 +310,7 @@ def pieces_in_order(x, places):
     return torch.cat([x * place for place in places])
 
 
-stateless("set_of_small_numbers", lambda x: pieces_in_order(x, set([3, 1, 2]) | {0}))
+stateless("set_of_small_numbers", lambda x: pieces_in_order(x, {x.dim() + 1, 1, 2} | {0}))
 stateless("set_with_collisions", lambda x: pieces_in_order(x, {x.dim() + 7, 1, 5, 64}))
 stateless("set_unpacked", lambda x: (x * 2, [*frozenset([4, 2])], tuple({x.dim(), 1}), {x.dim() + 7, 3}.pop()))
 stateful(

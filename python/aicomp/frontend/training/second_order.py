@@ -67,7 +67,7 @@ def _find_step(
 ) -> tuple[Any, dict[int, tuple[int, bool]]]:
     """The graph's node in autograd's, and for each output of that, the place of a result or a written input, and
     whether the output is only what that is a view of."""
-    found, places = None, {}
+    found, places = None, dict[int, tuple[int, bool]]()
     for is_base in (True, False):
         for place, value in enumerate([*results, *written]):
             value = value._base if is_base and isinstance(value, Tensor) else value

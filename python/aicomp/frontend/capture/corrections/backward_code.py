@@ -10,13 +10,13 @@ from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
 from torch._dynamo.variables import functions, higher_order_ops, misc
 
-from aicomp.frontend.capture.corrections.tracing import is_library, leave_to_python
+from aicomp.frontend.capture.corrections.tracing import SetVariable, is_library, leave_to_python
 from aicomp.frontend.capture.corrections.work import corrects
 
 _CONTAINERS = (
     variables.ListVariable,
     variables.ConstDictVariable,
-    variables.SetVariable,
+    SetVariable,
     variables.lists.DequeVariable,
 )
 _CODE = (

@@ -7,7 +7,7 @@ from typing import Any
 from torch._dynamo import variables
 from torch._dynamo.variables import lists
 
-from aicomp.frontend.capture.corrections.tracing import current_tracer, is_library, leave_to_python
+from aicomp.frontend.capture.corrections.tracing import SetVariable, current_tracer, is_library, leave_to_python
 from aicomp.frontend.capture.corrections.work import corrects
 
 _INDIFFERENT = (sorted, min, max, sum, any, all, set, frozenset)
@@ -23,14 +23,14 @@ def _call_builtin(dynamos: Any, function: Any, *args: Any, **kwargs: Any) -> Any
         _is_indifferent.reset(token)
 
 
-@corrects(variables.SetVariable, "tp_iter_impl", may_be_missing=True)
-@corrects(variables.SetVariable, "unpack_var_sequence")
+@corrects(SetVariable, "tp_iter_impl", may_be_missing=True)
+@corrects(SetVariable, "unpack_var_sequence")
 def _go_through(dynamos: Any, members: Any, tx: Any) -> Any:
     _put_in_order(members)
     return dynamos(members, tx)
 
 
-@corrects(variables.SetVariable, "call_method")
+@corrects(SetVariable, "call_method")
 def _call_method(dynamos: Any, members: Any, tx: Any, name: str, *args: Any) -> Any:
     if name == "pop" and len(members.items) > 1 and not is_library(tx):
         leave_to_python("`pop` on a set")
@@ -44,7 +44,7 @@ def _call_method(dynamos: Any, members: Any, tx: Any, name: str, *args: Any) -> 
 
 @corrects(lists.CommonListMethodsVariable, "call_method")
 def _call_list(dynamos: Any, items: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    if name == "extend" and args and isinstance(args[0].realize(), variables.SetVariable):
+    if name == "extend" and args and isinstance(args[0].realize(), SetVariable):
         _put_in_order(args[0].realize())
     return dynamos(items, tx, name, args, kwargs)
 
