@@ -106,12 +106,24 @@ def _builtin_of(function: Any) -> Any:
 
 @corrects(symbolic_convert, "generic_bool", may_be_missing=True)
 def _test_truth(dynamos: Any, tx: Any, value: Any) -> Any:
-    """An object is true until its class gets one of these methods."""
-    if isinstance(value, variables.UserDefinedObjectVariable) and value.source and not is_library(tx):
-        for name in ("__bool__", "__len__"):
-            expect(source.TypeSource(value.source), "has attribute", name)
+    if isinstance(value, variables.UserDefinedObjectVariable) and not is_library(tx):
+        _expect_truth_methods(value)
         cast(Any, variables).object_protocol._get_cached_slots.cache_clear()  # It remembers a class as it first was.
     return dynamos(tx, value)
+
+
+@corrects(None if hasattr(symbolic_convert, "generic_bool") else variables.UserDefinedObjectVariable, "var_getattr")
+def _look_for_truth(dynamos: Any, value: Any, tx: Any, name: str) -> Any:
+    """PyTorch 2.11 tests an object by looking for the method."""
+    if name == "__bool__" and not is_library(tx):
+        _expect_truth_methods(value)
+    return dynamos(value, tx, name)
+
+
+def _expect_truth_methods(value: Any) -> None:
+    """An object is true until its class gets one of these methods."""
+    for name in ("__bool__", "__len__") if value.source else ():
+        expect(source.TypeSource(value.source), "has attribute", name)
 
 
 @corrects(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent")
@@ -124,6 +136,7 @@ def _read_item(dynamos: Any, table: Any, tx: Any, key: Any) -> Any:
         else:
             table.install_dict_keys_match_guard()
             table.__contains__(key)
+        tx.exn_vt_stack.get_current_exception().args = [key]  # PyTorch 2.11 puts a text of its own there.
         raise
 
 
