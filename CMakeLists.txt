@@ -16,7 +16,7 @@ else()
 endif()
 
 if(NOT SKBUILD)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+  find_package(Python 3.14 REQUIRED COMPONENTS Interpreter)
   add_custom_target(
     check-aicomp
     COMMAND Python::Interpreter bootstrap.py test --here

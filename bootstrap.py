@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -10,7 +11,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
-TORCH = "torch==2.13.0"  # The release that the project is developed on.
+TORCH = "torch==2.16.0"  # The release that the project is developed on.
+PYTHON = (
+    (ROOT / ".python-version").read_text(encoding="utf-8-sig").strip()
+)  # The latest that MLIR's wheels are built for.
 
 LINT = [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]]
 TEST = [["-c", "import lit.main; lit.main.main()", "-sv", "test"], ["-m", "pytest", "-q", "--numprocesses=auto"]]
@@ -23,13 +27,16 @@ TASKS = {
 
 
 def set_up(requirement: str) -> Path:
-    """The environment's interpreter. Nothing is installed again until pyproject.toml changes."""
+    """The environment's interpreter. Nothing is installed again until the requirements change."""
     python = ENVIRONMENT / "bin" / "python"
-    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {requirement}".encode()).hexdigest()
+    digest = hashlib.sha256(
+        (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {PYTHON} {TORCH} {requirement}".encode()
+    ).hexdigest()
     stamp = ENVIRONMENT / f"installed-{digest[:16]}"
     if not stamp.exists():
         print(f"Setting up {ENVIRONMENT}", flush=True)
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
+        is_stale = not (ENVIRONMENT / "lib" / f"python{PYTHON}").exists()
+        venv.create(ENVIRONMENT, clear=is_stale, with_pip=True, symlinks=True)
         install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", TORCH, "--editable", requirement]
         if subprocess.run(install, cwd=ROOT).returncode:
             sys.exit("pip could not install aicomp: see its message above")
@@ -42,8 +49,12 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--here", action="store_true", help="use this interpreter's packages, and install nothing")
     options = parser.parse_args()
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit(f"aicomp needs Python 3.11 or later, and this is {sys.version.split()[0]}")
+    if not options.here and not sys.version.startswith(f"{PYTHON}."):
+        if not (interpreter := shutil.which(f"python{PYTHON}")):
+            sys.exit(
+                f"aicomp needs Python {PYTHON}: this is {sys.version.split()[0]}, and no python{PYTHON} is on the path"
+            )
+        os.execv(interpreter, [interpreter, *sys.argv])
     requirement, runs = TASKS[options.task]
     python = sys.executable if options.here else set_up(requirement)
     path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))

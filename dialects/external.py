@@ -7,7 +7,6 @@ The callee is only a declaration of those types. `aicomp.arguments` lists what t
 """
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from mlir import ir
 from mlir.dialects import func
@@ -15,7 +14,7 @@ from mlir.dialects import func
 from aicomp.dialects.types import Tensor, set_attributes, to_attribute
 from aicomp.symbolic import Expr
 
-Argument: TypeAlias = ir.Value | Expr | int | float | None
+type Argument = ir.Value | Expr | int | float | None
 
 
 def external_call(

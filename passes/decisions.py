@@ -7,15 +7,13 @@ a schedule, even an empty one, the passes list their options in `aicomp.options`
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from mlir import ir
 
 from aicomp.dialects import scalar
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.types import get_attribute, set_attributes
-
-Option = TypeVar("Option")
 
 
 class Decisions:
@@ -24,7 +22,9 @@ class Decisions:
         self.schedule: dict[str, Any] | None = get_attribute(module, "schedule")
         self.options: dict[str, Any] = get_attribute(module, "options", {})
 
-    def choose(self, key: Callable[[], str], options: Sequence[Option], keys: list[str] | None = None) -> Option:
+    def choose[Option](
+        self, key: Callable[[], str], options: Sequence[Option], keys: list[str] | None = None
+    ) -> Option:
         """The first option is the cost model's. The key is added to `keys`."""
         if self.schedule is None or len(options) < 2:
             return options[0]

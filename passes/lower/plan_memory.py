@@ -9,7 +9,6 @@ What a loop uses from before it lives until the loop ends.
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from mlir import ir
 
@@ -20,7 +19,6 @@ from aicomp.passes.registry import define_pass, is_enabled
 from aicomp.symbolic import ZERO, Expr, round_up, upper_bound
 
 ALIGNMENT = 128  # The pair of cache lines that a processor fetches together, and a GPU's line.
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Lifetime:
     last: int
 
 
-def pack(lifetimes: Mapping[Key, Lifetime], hints: Sequence[int]) -> tuple[dict[Key, Expr], Expr]:
+def pack[Key: Hashable](lifetimes: Mapping[Key, Lifetime], hints: Sequence[int]) -> tuple[dict[Key, Expr], Expr]:
     """An offset for each buffer, and the size of the whole. Buffers come in the order of their births."""
     sizes: list[Expr] = []
     slots: dict[Key, int] = {}

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import aicomp
+
 NAN, INF = math.nan, math.inf
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -20,11 +22,19 @@ def extremes(dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_of_special_values(matches, dtype):
     names = (
-        "abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc sin cos tan asin acos atan sinh "
+        "abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc sin cos tan asin acos atan "
         "tanh asinh acosh atanh floor ceil trunc round frac sign signbit isnan isinf isfinite nan_to_num sigmoid relu"
     )
     functions = [getattr(torch, name) for name in names.split()]
     matches(lambda x: [function(x) for function in functions], (SPECIAL.to(dtype),))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_sinh_up_to_the_edge_of_overflow(dtype):
+    """Eager's vector code overflows at 89, where its scalar code does not."""
+    x = SPECIAL.to(dtype)
+    expected = torch.stack([element.sinh() for element in x])
+    torch.testing.assert_close(aicomp.compile(torch.sinh, fallback=False)(x), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import aicomp
 
@@ -51,8 +52,9 @@ def test_a_given_state_and_no_batch(matches, dtype):
 
 def test_lstm_under_autocast():
     layer, x = nn.LSTM(5, 6, bidirectional=True).eval(), torch.randn(7, 2, 5)
+    expected = tree_map(torch.Tensor.bfloat16, layer(x))  # Under autocast, eager fails on processors without AVX-512.
     with torch.autocast("cpu"):
-        torch.testing.assert_close(aicomp.compile(layer)(x), layer(x), rtol=2e-2, atol=2e-2)
+        torch.testing.assert_close(aicomp.compile(layer)(x), expected, rtol=2e-2, atol=2e-2)
 
 
 def test_nan_stays_in_its_own_sequence(matches):

@@ -69,7 +69,7 @@ def split(
     return Stage(_together(build, control)[0], *link_neighbours(control, kinds, place))
 
 
-def _together(attempt: Callable[[], tuple[T, Any]], group: Any) -> tuple[T, list[Any]]:
+def _together[T](attempt: Callable[[], tuple[T, Any]], group: Any) -> tuple[T, list[Any]]:
     """This process's first result, and everyone's second. If one process fails, all of them raise."""
     outcomes: list[Any] = [None] * dist.get_world_size()
     try:

@@ -1,10 +1,10 @@
 """Tells in nanoseconds that some Python objects and tensors are just as they were.
 
 Reading the thousands of attributes that a model's guards cover takes longer than a GPU takes to run the model. A
-snapshot instead lists the machine words that would change with them (a dictionary's version, an object's class, a
-tensor's sizes and address), and a native loop compares those. It stops at the first difference, and a pointer comes
-before what it points to, so it never reads freed memory. An experiment checks that the words are where we expect;
-on an interpreter where they are not, each method declines, and the caller reads the attributes after all.
+snapshot instead lists the machine words that would change with them (a count of a dictionary's changes, an object's
+class, a tensor's sizes and address), and a native loop compares those. It stops at the first difference, and a pointer
+comes before what it points to, so it never reads freed memory. An experiment checks that the words change as we expect;
+on an interpreter where they do not, each method declines, and the caller reads the attributes after all.
 """
 
 import ctypes
@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 
 from aicomp.frontend import private
+from aicomp.frontend.snapshot_code import TYPE_WORD, WORD, comparison, counter_of
 
-WORD = 8
-_TYPE, _DICT_VERSION = 1, 3  # Words of `PyObject` and `PyDictObject`.
 _FIRST_FIELD = 2  # In `TensorImpl` and `StorageImpl`, after the virtual table and the reference counts.
 _STORAGE_FIELDS = 5  # The address, its deleter and the deleter's argument, the device and the size.
 _INLINE_DIMENSIONS = 5  # `TensorImpl` keeps longer lists of sizes elsewhere.
@@ -40,10 +39,10 @@ class Snapshot:
 
     def add_dict(self, table: dict[Any, Any]) -> bool:
         """Its keys and the identities of its values."""
-        return self._covers_dicts and self._add(table, id(table) + _DICT_VERSION * WORD, 1)
+        return self._covers_dicts and (counter := counter_of(table)) is not None and self._add(table, counter, 1)
 
     def add_type(self, value: object) -> bool:
-        return self._covers_dicts and self._add(value, id(value) + _TYPE * WORD, 1)
+        return self._covers_dicts and self._add(value, id(value) + TYPE_WORD * WORD, 1)
 
     def add_field(self, value: object, pointer: int) -> bool:
         """The field of a C structure that now holds this address."""
@@ -63,14 +62,14 @@ class Snapshot:
         fields, storage, handle = private.native_addresses(tensor)
         if not self._covers_tensors or tensor.dim() > _INLINE_DIMENSIONS or not self.add_field(tensor, fields):
             return False
-        self._add(tensor, id(tensor) + _TYPE * WORD, 1)
+        self._add(tensor, id(tensor) + TYPE_WORD * WORD, 1)
         self._add(tensor, fields + _FIRST_FIELD * WORD, _tensor_words() - _FIRST_FIELD)
         return self._add(handle, storage + _FIRST_FIELD * WORD, _STORAGE_FIELDS)
 
     def checker(self) -> Callable[[], int]:
         """A function that is true while nothing that was added has changed. It needs the snapshot kept alive."""
         pairs = array("Q", [number for pair in self._words.items() for number in pair])
-        return partial(_comparison()[0], pairs.tobytes() + bytes(WORD))
+        return partial(comparison(), pairs.tobytes() + bytes(WORD))
 
     def _add(self, owner: object, address: int, count: int) -> bool:
         self._kept.append(owner)
@@ -81,7 +80,7 @@ class Snapshot:
 
 def version_of(table: dict[Any, Any]) -> int:
     """A number that changes with the dictionary, wherever `Snapshot.add_dict` succeeds."""
-    return _read(id(table) + _DICT_VERSION * WORD, 1)[0]
+    return _read(counter, 1)[0] if (counter := counter_of(table)) else 0
 
 
 @cache
@@ -112,10 +111,15 @@ def _experiment() -> tuple[bool, bool]:
         def count(self) -> None:
             self.value += 1
 
-    instance = Instance()
-    instance.count()
-    # The interpreter specialises an assignment that it has run a few times.
-    covers_dicts = all(sees(Snapshot.add_dict, vars(instance), instance.count) for _ in range(100))
+        def forget(self) -> None:
+            del self.value
+
+    # The interpreter specialises an assignment that it has run a few times, here on objects with no `__dict__` yet.
+    for _ in range(100):
+        (instance := Instance()).count()
+    covers_dicts = all(
+        sees(Snapshot.add_dict, vars(instance), step) for step in [instance.count] * 100 + [instance.forget]
+    )
     if ctypes.sizeof(ctypes.c_void_p) != WORD or not _tensor_words():
         return covers_dicts, False
     with torch.inference_mode(False):
@@ -130,37 +134,3 @@ def _experiment() -> tuple[bool, bool]:
             lambda: tensor.untyped_storage().resize_(4096),
         ]
         return covers_dicts, all(sees(Snapshot.add_tensor, tensor, change) for change in changes)
-
-
-@cache
-def _comparison() -> tuple[Callable[[bytes], int], object]:
-    """A native function over (address, word) pairs that end with a zero, and what keeps it loaded."""
-    import llvmlite.binding as llvm
-    from llvmlite import ir
-
-    word, flag = ir.IntType(64), ir.IntType(32)
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(flag, [word.as_pointer()]), "unchanged")
-    start, loop, compare, same, different = (function.append_basic_block() for _ in range(5))
-    builder = ir.IRBuilder(start)
-    builder.branch(loop)
-    builder.position_at_end(loop)
-    pair = builder.phi(word.as_pointer())
-    address = builder.load(pair)
-    builder.cbranch(builder.icmp_unsigned("==", address, word(0)), same, compare)
-    builder.position_at_end(compare)
-    now, before = builder.load(builder.inttoptr(address, word.as_pointer())), builder.load(builder.gep(pair, [word(1)]))
-    pair.add_incoming(function.args[0], start)
-    pair.add_incoming(builder.gep(pair, [word(2)]), compare)
-    builder.cbranch(builder.icmp_unsigned("==", now, before), loop, different)
-    ir.IRBuilder(same).ret(flag(1))
-    ir.IRBuilder(different).ret(flag(0))
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    engine = llvm.create_lljit_compiler()
-    library = llvm.JITLibraryBuilder().add_ir(module).export_symbol("unchanged").link(engine, "snapshot")
-    # Called like this it keeps the interpreter's lock, so no other thread changes the objects meanwhile.
-    native = ctypes.PYFUNCTYPE(ctypes.c_int)(library["unchanged"])
-    native.argtypes = None  # type: ignore[assignment]
-    return native, (engine, library)

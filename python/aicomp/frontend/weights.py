@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from aicomp.frontend import private
-from aicomp.frontend.snapshot import WORD, Snapshot
+from aicomp.frontend.snapshot import Snapshot
+from aicomp.frontend.snapshot_code import WORD
 
 _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)

@@ -48,6 +48,7 @@ def conditions_on(arguments: Iterable[Tensor]) -> list[Any]:
     if hidden := set(symbols).difference(size.expr for size in sizes):
         raise refusal(f"no axis of an argument has the size {hidden.pop()}")
     environment, conditions = sizes[0].shape_env, []
+    assert environment
     for symbol in symbols:
         bounds = environment.var_to_range[symbol]
         conditions += [symbol >= max(2, bounds.lower)] + [symbol <= bounds.upper] * bool(bounds.upper.is_Integer)

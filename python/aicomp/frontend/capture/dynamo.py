@@ -145,7 +145,6 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
     try:
         with (
             working(work),
-            layers.padding_as_in_eager(),
             layers.traceable_layers(),
             utils.get_metrics_context(),
             _function_modes_set_aside(),
@@ -171,12 +170,6 @@ def _new_call() -> types.FunctionType:
     return types.FunctionType(call.__code__.replace(), {"__builtins__": vars(builtins), "__name__": "aicomp.captured"})
 
 
-@contextmanager
-def _frame_settings() -> Iterator[None]:
-    with tracing_settings(), layers.padding_as_in_eager():
-        yield
-
-
 class Frames:
     """Calls one model through Dynamo's own dispatch, which traces each frame as far as it goes.
 
@@ -190,7 +183,7 @@ class Frames:
         self._compiling = torch._dynamo.optimize(backend, guard_fail_fn=lambda fail: on_retrace(fail.reason))(function)
         self._running = torch._dynamo.run(function)
         weakref.finalize(self, _forget, function).atexit = False
-        self._work = Work(_frame_settings, on_error)
+        self._work = Work(tracing_settings, on_error)
 
     def __call__(self, frame: Sequence[Any], may_compile: bool) -> Any:
         try:

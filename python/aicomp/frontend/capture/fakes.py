@@ -216,4 +216,5 @@ def was_written_under_autograd(value: Any) -> bool:
 
 def example_number(number: Any) -> int:
     """Unlike `int`, this does not fix the size."""
-    return int(number.node.hint if isinstance(number, torch.SymInt) else number)
+    example: Any = number.node.hint if isinstance(number, torch.SymInt) else number
+    return int(example)

@@ -12,11 +12,6 @@ from aicomp.frontend.capture import fakes
 encode = nn.TransformerEncoder.forward
 
 
-def padding_as_in_eager() -> AbstractContextManager[Any]:
-    is_fast = torch.backends.mha.get_fastpath_enabled() and nn.TransformerEncoder.forward is encode
-    return mock.patch.object(nn.TransformerEncoder, "forward", encode_as_nested) if is_fast else nullcontext()
-
-
 def traceable_layers() -> AbstractContextManager[Any]:
     """PyTorch 2.11 cannot trace the operator that does a whole layer's work."""
     if fakes.has_fake(torch.ops.aten._transformer_encoder_layer_fwd.default):
@@ -34,7 +29,7 @@ def encode_as_nested(
 ) -> Tensor:
     """For inference, eager PyTorch drops the padding at the ends of the sequences, and puts zeros in its place."""
     output: Tensor = encode(self, src, mask, src_key_padding_mask, is_causal)
-    if _is_running() or src_key_padding_mask is None or mask is not None or src.dim() != 3:
+    if src_key_padding_mask is None or mask is not None or src.dim() != 3:
         return output
     if not getattr(self, "use_nested_tensor", False) or self.layers[0].training or torch.is_autocast_enabled():
         return output

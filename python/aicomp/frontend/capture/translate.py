@@ -25,6 +25,8 @@ from aicomp.frontend.witnesses import is_mutable
 _GLOBAL_GUARDS = {
     *("SHAPE_ENV", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE"),
     *("AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE", "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH"),
+    "NO_TANGENT_MATCH",
+    "FX_ANNOTATION",  # It only labels the graph's nodes.
 }
 _VALUE_GUARDS = {
     *("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "ID_MATCH", "NN_MODULE", "FUNCTION_MATCH"),
@@ -35,7 +37,7 @@ _STEP_GUARDS = {
     "HASATTR": ("has attribute", "attr"),
     "NOT_PRESENT_IN_GENERIC_DICT": ("overrides", "attr"),
     "EMPTY_NN_MODULE_HOOKS_DICT": ("length", None),
-    "MAPPING_KEYS_CHECK": ("keys", None),
+    **dict.fromkeys(["MAPPING_KEYS_CHECK", "ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"], ("keys", None)),
     **dict.fromkeys(["DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"], ("contains", "key")),
     **dict.fromkeys(["NOT_NONE_MATCH", "WEAKREF_ALIVE"], ("is not None", None)),
 }

@@ -6,7 +6,7 @@ import types
 from collections import OrderedDict
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy
 from torch import Tensor
@@ -27,6 +27,9 @@ from aicomp.frontend.capture.corrections.tracing import (
 from aicomp.frontend.capture.corrections.work import corrects
 
 _BY_IDENTITY = (type, types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_HAS_OBJECT_PROTOCOL = hasattr(variables, "object_protocol")  # PyTorch 2.11 has not.
+# They remember a class as it first was.
+_CACHES_OF_CLASSES = (("object_protocol", "_get_cached_slots"), ("base", "_tp_type"), ("base", "_compute_slotdefs"))
 _LITERALS = (str, bytes, int, bool, type(None))
 
 
@@ -105,14 +108,19 @@ def _builtin_of(function: Any) -> Any:
 
 
 @corrects(symbolic_convert, "generic_bool", may_be_missing=True)
+@corrects(symbolic_convert, "generic_is_true", may_be_missing=True)
+@corrects(variables.builtin, "generic_bool", may_be_missing=True)
+@corrects(variables.builtin, "generic_is_true", may_be_missing=True)
 def _test_truth(dynamos: Any, tx: Any, value: Any) -> Any:
-    if isinstance(value, variables.UserDefinedObjectVariable) and not is_library(tx):
+    if not is_library(tx) and isinstance(value, variables.UserDefinedObjectVariable):
         _expect_truth_methods(value)
-        cast(Any, variables).object_protocol._get_cached_slots.cache_clear()  # It remembers a class as it first was.
+        for owner, name in _CACHES_OF_CLASSES:
+            if cache := getattr(getattr(variables, owner), name, None):
+                cache.cache_clear()
     return dynamos(tx, value)
 
 
-@corrects(None if hasattr(symbolic_convert, "generic_bool") else variables.UserDefinedObjectVariable, "var_getattr")
+@corrects(None if _HAS_OBJECT_PROTOCOL else variables.UserDefinedObjectVariable, "var_getattr")
 def _look_for_truth(dynamos: Any, value: Any, tx: Any, name: str) -> Any:
     """PyTorch 2.11 tests an object by looking for the method."""
     if name == "__bool__" and not is_library(tx):
@@ -136,7 +144,8 @@ def _read_item(dynamos: Any, table: Any, tx: Any, key: Any) -> Any:
         else:
             table.install_dict_keys_match_guard()
             table.__contains__(key)
-        tx.exn_vt_stack.get_current_exception().args = [key]  # PyTorch 2.11 puts a text of its own there.
+        if not _HAS_OBJECT_PROTOCOL:
+            tx.exn_vt_stack.get_current_exception().args = [key]  # It has a text of Dynamo's own.
         raise
 
 

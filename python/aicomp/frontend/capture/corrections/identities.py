@@ -37,12 +37,21 @@ def _search(dynamos: Any, items: Any, wanted: Any, *args: Any, **kwargs: Any) ->
 
 @corrects(variables.ConstDictVariable, "__contains__")
 def _look_for_key(dynamos: Any, table: Any, key: Any) -> Any:
-    """An object that is not a key now may be one of them in another call."""
-    is_there = dynamos(table, key)
-    if not is_there and table.source and isinstance(key.realize(), variables.UserDefinedObjectVariable):
+    _expect_other_keys(table, key)
+    return dynamos(table, key)
+
+
+@corrects(variables.ConstDictVariable, "_lookup_key", may_be_missing=True)
+def _look_up(dynamos: Any, table: Any, tx: Any, key: Any) -> Any:
+    _expect_other_keys(table, key)
+    return dynamos(table, tx, key)
+
+
+def _expect_other_keys(table: Any, key: Any) -> None:
+    """An object that is not one of the keys now may be in another call."""
+    if table.source and isinstance(key.realize(), variables.UserDefinedObjectVariable):
         for other in table.items:
             _expect_two_objects(other.vt, key)
-    return is_there
 
 
 def _expect_two_objects(left: Any, right: Any) -> None:

@@ -13,7 +13,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Tracer
 from torch._dynamo.variables import ConstantVariable, builder, dicts, functions, lists, misc, tensor, user_defined
 from torch._dynamo.variables.base import ValueMutationNew
 
-from aicomp.frontend.capture.corrections.tracing import can_guard, expect, leave_to_python
+from aicomp.frontend.capture.corrections.tracing import can_guard, expect, leave_to_python, was_there_before
 from aicomp.frontend.capture.corrections.work import corrects
 
 
@@ -30,13 +30,18 @@ def _read_value(dynamos: Any, reader: Any, value: Any) -> Any:
     if can_guard(origin) and type(value) is random.Random:  # Its state would be compiled in.
         install_guard(origin.make_guard(GuardBuilder.TYPE_MATCH))
         return user_defined.UserDefinedObjectVariable(value, source=origin)
-    if isinstance(value, KeysView) and reader.tx.output.side_effects.has_existing_dict_mutation():
+    if isinstance(value, KeysView) and _has_changed_a_dictionary(reader.tx):
         leave_to_python("code that reads a stored `dict.keys()` after changing a dictionary")  # It would be a copy.
     variable = dynamos(reader, value)
     if type(value) is deque:
         expect(origin, "attribute", "maxlen")
         variable.maxlen = ConstantVariable.create(value.maxlen)
     return variable
+
+
+def _has_changed_a_dictionary(tx: Any) -> bool:
+    kinds = variables.ConstDictVariable, user_defined.UserDefinedDictVariable
+    return any(isinstance(it, kinds) and was_there_before(it) for it in tx.output.side_effects._get_modified_vars())
 
 
 @corrects(variables.BuiltinVariable, "_call_min_max_binary")
@@ -51,10 +56,10 @@ def _choose(dynamos: Any, function: Any, tx: Any, first: Any, second: Any) -> An
     return dynamos(function, tx, first, second)
 
 
-@corrects(variables.BuiltinVariable, "call_str")
+@corrects(variables.BuiltinVariable, "call_str", may_be_missing=True)
 def _as_text(dynamos: Any, function: Any, tx: Any, value: Any) -> Any:
     """Some errors have a form of their own, as a `KeyError` quotes its key."""
-    if type(value) is misc.ExceptionVariable and all(part.is_python_constant() for part in value.args):
+    if type(value) is cast(Any, misc).ExceptionVariable and all(part.is_python_constant() for part in value.args):
         return ConstantVariable.create(str(value.exc_type(*(part.as_python_constant() for part in value.args))))
     return dynamos(function, tx, value)
 

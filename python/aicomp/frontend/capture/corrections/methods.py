@@ -9,7 +9,6 @@ from torch._dynamo import source
 from torch._dynamo.guards import install_guard
 
 from aicomp.frontend import private
-from aicomp.frontend.capture import layers
 from aicomp.frontend.capture.corrections.tracing import current_tracer
 
 
@@ -45,7 +44,6 @@ def _global_hook_counts() -> list[int]:
 
 def _code(kind: type, name: str) -> Any:
     item = getattr(kind, name, None)
-    item = layers.encode if item is layers.encode_as_nested else item
     return getattr(item.fget if type(item) is property else item, "__code__", None)
 
 

@@ -3,12 +3,13 @@
 import sys
 import types
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import nn
 from torch._dynamo import source, trace_rules
-from torch._dynamo.symbolic_convert import InliningInstructionTranslator
-from torch._dynamo.variables import TensorVariable
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import TensorVariable, UserFunctionVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from aicomp.frontend.capture import layers
@@ -23,6 +24,14 @@ def _is_skipped(dynamos: Any, code: Any, *args: Any, **kwargs: Any) -> bool:
     is_forward = isinstance(code, types.CodeType) and code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
     is_forward = is_forward and code is not layers.encode.__code__  # On its own, it would trace wrongly.
     return not is_forward and dynamos(code, *args, **kwargs)
+
+
+@corrects(InstructionTranslatorBase, "inline_user_function_return")
+def _inline(dynamos: Any, tx: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    is_encoder = function.get_code() is layers.encode.__code__ and tx.f_code is not layers.encode_as_nested.__code__
+    if is_encoder and torch.backends.mha.get_fastpath_enabled():
+        function = UserFunctionVariable(cast(Any, layers.encode_as_nested))
+    return dynamos(tx, function, *args, **kwargs)
 
 
 @corrects(InliningInstructionTranslator, "get_globals_source_and_value")

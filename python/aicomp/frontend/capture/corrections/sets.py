@@ -42,7 +42,8 @@ def _call_method(dynamos: Any, members: Any, tx: Any, name: str, *args: Any) -> 
         _is_indifferent.reset(token)
 
 
-@corrects(lists.CommonListMethodsVariable, "call_method")
+@corrects(lists.ListVariable, "call_method")
+@corrects(lists.DequeVariable, "call_method")
 def _call_list(dynamos: Any, items: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name == "extend" and args and isinstance(args[0].realize(), SetVariable):
         _put_in_order(args[0].realize())

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
-from torch._dynamo import exc, guards, source, symbolic_convert
+from torch._dynamo import exc, guards, source, symbolic_convert, variables
 from torch._dynamo.guards import install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
@@ -18,7 +18,8 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from aicomp.frontend import private
 from aicomp.frontend.guards import STEPS, all_differ
 
-SetVariable = cast(Any, symbolic_convert).SetVariable  # Its module depends on PyTorch's version.
+# The class of all sets. Its name and its module depend on PyTorch's version.
+SetVariable = getattr(getattr(variables, "sets", None), "BaseSetVariable", cast(Any, symbolic_convert).SetVariable)
 _OURS_AND_PYTORCHS = (f"{Path(__file__).parent}/", private.FOLDER)
 _STANDARD = sysconfig.get_path("stdlib")
 
