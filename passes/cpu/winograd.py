@@ -1,6 +1,9 @@
-"""Winograd's F(m x m, 3 x 3): a convolution as (m + 2)^2 matmuls between two transforms, with up to 4x fewer products.
+"""Winograd's convolution: many small matmuls between two transforms, with up to 4x fewer products.
 
     U = G w G'      V = B' x B, for each tile of x      M = sum over channels of U * V      y = A' M A
+
+One or two axes are transformed, by `toom_cook`. The window along any other stays in the sum. So does that of a long
+filter, which is cut into pieces as long as a tile: each piece then finds its inputs in a neighbouring tile of V.
 
 The filters' gradient is the same backwards: G' (sum over tiles of V * A g A') G, for the result's gradient g.
 
@@ -11,8 +14,8 @@ which then runs again without this pass.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
@@ -27,194 +30,285 @@ from aicomp.dtypes import DType
 from aicomp.passes.cpu.choose_lanes import WEIGHT_RATE
 from aicomp.passes.cpu.costs.kernel_cost import MEMORY_RATE
 from aicomp.passes.cpu.costs.vectors import lane_count
+from aicomp.passes.cpu.toom_cook import MAX_ORDER, Algorithm, Vector
 from aicomp.passes.decisions import Decisions
 from aicomp.passes.lower.graph_to_linalg import Source
 from aicomp.passes.lower.work import SIMPLE
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.runtime.program import Status
-from aicomp.symbolic import Expr, Size, ceil_divide, expr
+from aicomp.symbolic import ZERO, Expr, Shape, Size, ceil_divide, expr, unflatten
 
-Vector = Sequence[Scalar]
-
-
-class Algorithm(NamedTuple):
-    outputs: int  # m
-    weight: Callable[..., Vector]  # G
-    input: Callable[..., Vector]  # B'
-    output: Callable[..., Vector]  # A'
-    weight_back: Callable[..., Vector]  # G'
-    output_back: Callable[..., Vector]  # A
-    transform_cycles: float  # For one vector of one tile, in or out.
-
-
-def _weight_4(g0: Scalar, g1: Scalar, g2: Scalar) -> Vector:
-    near, far = g0 + g2, g0 + g2 * 4
-    return (
-        g0 * (1 / 4),
-        (near + g1) * (-1 / 6),
-        (near - g1) * (-1 / 6),
-        (far + g1 * 2) * (1 / 24),
-        (far - g1 * 2) * (1 / 24),
-        g2,
-    )
-
-
-def _input_4(d0: Scalar, d1: Scalar, d2: Scalar, d3: Scalar, d4: Scalar, d5: Scalar) -> Vector:
-    fma = scalar.fma
-    even, odd = fma(d2, -4, d4), fma(d1, -4, d3)
-    ends = [fma(a, 4, fma(b, -5, c)) for a, b, c in ((d0, d2, d4), (d1, d3, d5))]
-    return ends[0], even + odd, even - odd, fma(d3 - d1, 2, d4 - d2), fma(d3 - d1, -2, d4 - d2), ends[1]
-
-
-def _output_4(m0: Scalar, m1: Scalar, m2: Scalar, m3: Scalar, m4: Scalar, m5: Scalar) -> Vector:
-    fma = scalar.fma
-    return m0 + (m1 + m2) + (m3 + m4), fma(m3 - m4, 2, m1 - m2), fma(m3 + m4, 4, m1 + m2), fma(m3 - m4, 8, m1 - m2) + m5
-
-
-def _weight_back_4(p0: Scalar, p1: Scalar, p2: Scalar, p3: Scalar, p4: Scalar, p5: Scalar) -> Vector:
-    fma, near = scalar.fma, (p1 + p2) * (-1 / 6)
-    first, last = fma(p0, 1 / 4, fma(p3 + p4, 1 / 24, near)), fma(p3 + p4, 1 / 6, near) + p5
-    return first, fma(p3 - p4, 1 / 12, (p2 - p1) * (1 / 6)), last
-
-
-def _output_back_4(y0: Scalar, y1: Scalar, y2: Scalar, y3: Scalar) -> Vector:
-    fma = scalar.fma
-    even, odd = fma(y2, 4, y0), fma(y3, 4, y1)
-    return y0, (y0 + y2) + (y1 + y3), (y0 + y2) - (y1 + y3), fma(odd, 2, even), fma(odd, -2, even), y3
-
-
-# Interpolation at 0, 1, -1 and infinity; and at 2 and -2 as well.
-ALGORITHMS = (
-    Algorithm(
-        2,
-        lambda g0, g1, g2: (g0, (g0 + g2 + g1) * 0.5, (g0 + g2 - g1) * 0.5, g2),
-        lambda d0, d1, d2, d3: (d0 - d2, d1 + d2, d2 - d1, d1 - d3),
-        lambda m0, m1, m2, m3: (m0 + m1 + m2, m1 - m2 - m3),
-        lambda p0, p1, p2, p3: (p0 + (p1 + p2) * 0.5, (p1 - p2) * 0.5, (p1 + p2) * 0.5 + p3),
-        lambda y0, y1: (y0, y0 + y1, y0 - y1, y1 * -1),
-        50,
-    ),
-    Algorithm(4, _weight_4, _input_4, _output_4, _weight_back_4, _output_back_4, 140),
-)
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
+MAX_ORDERS = 36  # Multiplied over the axes. Rounding errors grow with it, and this is F(4 x 4, 3 x 3).
+MAX_UNROLLED = 81  # Points of a tile, or results that are written together.
+MAX_GROWTH = 4  # Of the filters' memory.
+POINT_CYCLES, ORDER_CYCLES = 1.5, 0.2  # A transform of one vector, for each point: to move it, and for its sums.
 
 
-def _transform(
-    apply: Callable[..., Vector], side: int, element: Callable[[int, int], Scalar], row: Expr, column: Expr
-) -> Scalar:
-    def pick(options: Vector, position: Expr) -> Scalar:
-        chosen = options[0]
-        for number, option in enumerate(options[1:], 1):
-            chosen = scalar.select(scalar.holds(position - number), option, chosen)
-        return chosen
+@dataclass(frozen=True)
+class Axis:
+    """A spatial axis, with its algorithm if it is transformed.
 
-    return pick(apply(*[pick(apply(*[element(i, j) for i in range(side)]), row) for j in range(side)]), column)
+    Then a dilated one interleaves several images, whose number is an axis of V and M after that of the tiles.
+    """
+
+    results: Expr
+    window: int
+    stride: int
+    dilation: int
+    low: int
+    algorithm: Algorithm | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.algorithm.outputs if self.algorithm else 1
+
+    @property
+    def taps(self) -> int:
+        return self.algorithm.taps if self.algorithm else 1
+
+    @property
+    def points(self) -> int:
+        return self.algorithm.span if self.algorithm else 1
+
+    @property
+    def pieces(self) -> int:
+        return math.ceil(self.window / self.taps)
+
+    @property
+    def images(self) -> int:
+        return self.dilation if self.algorithm else 1
+
+    @property
+    def tiles(self) -> Expr:
+        return expr(ceil_divide(self.results, self.outputs * self.images))
+
+    def source_tile(self, tile: Expr, piece: Size) -> Expr:
+        return tile + piece if self.algorithm else tile * self.stride + piece * self.dilation
+
+    def pixel(self, tile: Expr, image: Expr, number: int) -> Expr:
+        """The input that a tile of V reads."""
+        first = tile * self.outputs * self.stride if self.algorithm else tile
+        return (first + number) * self.images + image - self.low
 
 
-def _choose(op: Op, is_prepared: bool, hints: Sequence[int], lanes: int, decisions: Decisions) -> Algorithm | None:
+Plan = tuple[Axis, ...]
+
+
+def _axes(op: Op) -> Plan:
+    results, window = op.type.shape[2:], type_of(op.operands[1]).shape[2:]
+    if op.name != "conv":
+        results, window = window, op["window"]
+    return tuple(map(Axis, results, map(int, window), op["strides"], op["dilations"], op["low"]))
+
+
+def _algorithms(axis: Axis, outputs: int) -> Iterator[Algorithm]:
+    if axis.window > axis.stride and (axis.stride == 1 or axis.dilation == 1):
+        for taps in dict.fromkeys((axis.window, min(outputs * axis.stride, axis.window))):
+            if (algorithm := Algorithm(outputs, taps, axis.stride)).order <= MAX_ORDER:
+                yield algorithm
+
+
+def _plans(axes: Plan) -> Iterator[tuple[str, Plan]]:
+    """With their names. They transform the last two axes that can be, or one of them."""
+    for outputs in (2, 4):
+        options = {number: found for number, axis in enumerate(axes) if (found := [*_algorithms(axis, outputs)])}
+        last = list(options)[-2:]
+        choices = [{number: algorithm} for number in last for algorithm in options[number]]
+        choices += [{number: options[number][0] for number in last}] * (len(last) == 2)
+        for choice in choices:
+            plan = tuple(replace(axis, algorithm=choice.get(number)) for number, axis in enumerate(axes))
+            unrolled = max(math.prod(a.points for a in plan), math.prod(a.outputs * a.images for a in plan))
+            if math.prod(each.order for each in choice.values()) <= MAX_ORDERS and unrolled <= MAX_UNROLLED:
+                name = " ".join(dict.fromkeys(f"F({outputs},{each.taps})" for each in choice.values()))
+                yield name + f" along {[*choice]}" * (len(choice) < len(axes)), plan
+
+
+def _choose(op: Op, is_prepared: bool, hints: Sequence[int], lanes: int, decisions: Decisions) -> Plan | None:
     """Unless the filters' transform `is_prepared` ahead, each call pays for it."""
     source, other = map(type_of, op.operands)
-    if op.name == "conv":
-        result, is_plain = op.type, other.shape[1:] == (source.shape[1], expr(3), expr(3))
-    else:
-        result, is_plain = other, op["window"] == (3, 3) and op["groups"] == 1
-    is_plain = is_plain and op["strides"] == op["dilations"] == (1, 1) and source.dtype == DType.float32
-    if not is_plain or not result.shape[1].is_constant:
+    result, filter_shape = (op.type, other.shape) if op.name == "conv" else (other, op.type.shape)
+    if source.dtype != DType.float32 or not all(size.is_constant for size in (*filter_shape, source.shape[1])):
         return None
-    batch, filters, height, width = (size.evaluate(hints) for size in result.shape)
-    channels = source.shape[1].evaluate(hints)
+    batch, channels, (filters, depth) = (
+        result.shape[0].evaluate(hints),
+        int(source.shape[1]),
+        map(int, filter_shape[:2]),
+    )
+    if depth != channels and (depth % lanes or op.name != "conv"):
+        return None
+    direct = _axes(op)
 
-    def cycles(outputs: int, points: int, transform_cycles: float) -> float:
-        tiles = batch * math.ceil(height / outputs) * math.ceil(width / outputs)
-        products = tiles * points * channels * math.ceil(filters / lanes) * SIMPLE
-        transforms = tiles * (math.ceil(channels / lanes) + math.ceil(filters / lanes)) * transform_cycles
+    def terms(plan: Plan) -> int:
+        return math.prod(axis.points * axis.pieces for axis in plan)
+
+    def cycles(plan: Plan) -> float:
+        tiles = batch * math.prod(axis.tiles.evaluate(hints) * axis.images for axis in plan)
+        products = tiles * terms(plan) * depth * math.ceil(filters / lanes) * SIMPLE
+        orders = sum(axis.algorithm.order for axis in plan if axis.algorithm)
+        transform = math.prod(axis.points for axis in plan) * (POINT_CYCLES + ORDER_CYCLES * orders) * bool(orders)
+        skipped = math.prod(axis.stride for axis in plan if not axis.algorithm)
+        transforms = tiles * (math.ceil(channels / lanes) * skipped + math.ceil(filters / lanes)) * transform
+        weight_bytes = 4 * terms(plan) * depth * filters
         if is_prepared:
-            return float(max(products, 4 * points * channels * filters / WEIGHT_RATE) + transforms)
-        transforms += channels * math.ceil(filters / lanes) * transform_cycles
+            return float(max(products, weight_bytes / WEIGHT_RATE) + transforms)
+        transforms += depth * math.ceil(filters / lanes) * math.prod(axis.pieces for axis in plan) * transform
         # Transformed filters go through memory, whereas their gradient is transformed back while it is in the cache.
-        return float(
-            products
-            + transforms
-            + (op.name == "conv" and outputs > 1) * 2 * 4 * points * channels * filters / MEMORY_RATE
-        )
+        return float(products + transforms + (op.name == "conv" and orders > 0) * 2 * weight_bytes / MEMORY_RATE)
 
-    named = {f"F({algorithm.outputs},3)": algorithm for algorithm in ALGORITHMS}
-    costs = {name: GAIN * cycles(a.outputs, (a.outputs + 2) ** 2, a.transform_cycles) for name, a in named.items()}
-    costs["direct"] = cycles(1, 9, 0)
+    def is_possible(plan: Plan) -> bool:
+        is_whole = all(axis.algorithm and axis.pieces == axis.images == 1 for axis in plan)
+        return terms(plan) <= MAX_GROWTH * terms(direct) and (op.name == "conv" or is_whole)
+
+    if not (named := {name: plan for name, plan in _plans(direct) if is_possible(plan)}):
+        return None
+    costs = {name: GAIN * cycles(plan) for name, plan in named.items()} | {"direct": cycles(direct)}
     return named.get(decisions.choose(lambda: f"algorithm {source} to {op.type}", sorted(costs, key=costs.__getitem__)))
 
 
 class _Writer:
-    """Writes the nests for one op. A transformed image is [row, column, sample, channel, tile down, tile across]."""
+    """Writes the nests for one op. A transformed image is [*points, sample, channel, *tiles, *interleaved images]."""
 
-    def __init__(self, op: Op, algorithm: Algorithm, sizes: Sequence[ir.Value]) -> None:
-        self.op, self.algorithm, self.sizes = op, algorithm, sizes
-        self.m, self.side, self.dtype = algorithm.outputs, algorithm.outputs + 2, op.type.dtype
-        self.batch, self.filters, *image = (op.type if op.name == "conv" else type_of(op.operands[1])).shape
-        self.channels, self.tiles = type_of(op.input).shape[1], [ceil_divide(size, self.m) for size in image]
+    def __init__(self, op: Op, plan: Plan, sizes: Sequence[ir.Value]) -> None:
+        self.op, self.axes, self.sizes, self.dtype = op, plan, sizes, op.type.dtype
+        self.batch, self.filters = (op.type if op.name == "conv" else type_of(op.operands[1])).shape[:2]
+        self.points = [axis.points for axis in plan if axis.algorithm]
+        self.images = [axis.images for axis in plan if axis.images > 1]
+        self.tiles = [axis.tiles for axis in plan]
 
     def convolution(self) -> ir.Value:
-        m, side, algorithm = self.m, self.side, self.algorithm
+        axes, (image, weight) = self.axes, self.op.operands
+        depth, channels = type_of(weight).shape[1], type_of(image).shape[1]
+        pieces = [axis.pieces for axis in axes if axis.pieces > 1]
 
-        def weights(w: Source, a: Expr, b: Expr, k: Expr, c: Expr) -> Scalar:
-            return _transform(algorithm.weight, 3, lambda i, j: w[k, c, expr(i), expr(j)], a, b)
+        def weights(w: Source, index: Shape) -> Scalar:
+            points, (k, c), rest = _cut(index, len(self.points), 2)
+            firsts = [piece * axis.taps for axis, piece in zip(axes, _spread(axes, "pieces", rest), strict=True)]
 
-        def term(v: Source, u: Source, a: Expr, b: Expr, n: Expr, k: Expr, y: Expr, x: Expr, c: Expr) -> Scalar:
-            return v[a, b, n, c, y, x] * u[a, b, k, c]
+            def tap(*numbers: int) -> Scalar:
+                return w.padded((k, c, *[first + n for first, n in zip(firsts, numbers, strict=True)]), 0)
 
-        def outputs(products: Source, n: Expr, k: Expr, y: Expr, x: Expr) -> Scalar:
-            def product(a: int, b: int) -> Scalar:
-                return products[expr(a), expr(b), n, k, y // m, x // m]
+            return self._transform(Algorithm.weight, "taps", tap, points)
 
-            return _finite(_transform(algorithm.output, side, product, y % m, x % m))
+        def term(v: Source, u: Source, index: Shape) -> Scalar:
+            points, (n, k), tiles, images, own, (c,) = _cut(
+                index, len(self.points), 2, len(axes), len(self.images), len(pieces)
+            )
+            places = map(Axis.source_tile, axes, tiles, _spread(axes, "pieces", own))
+            channel = k // (self.filters // (channels // depth)) * depth + c
+            return v[(*points, n, channel, *places, *images)] * u[(*points, k, c, *own)]
 
-        inputs = self._tiled(self.op.input, algorithm.input, side, self.op["low"])
-        shape = (side, side, self.filters, self.channels)
-        factors = [inputs, self._map(shape, self.op.operands[1], weights, [side, side, 1, 1])]
-        products = self._sum((side, side, self.batch, self.filters, *self.tiles), [self.channels], factors, term)
-        return self._map(self.op.type.shape, products, outputs, [1, 1, m, m])
+        def outputs(products: Source, index: Shape) -> Scalar:
+            along = list(zip(axes, index[2:], strict=True))
+            tiles = [y // (axis.outputs * axis.images) for axis, y in along]
+            images = [y % axis.images for axis, y in along if axis.images > 1]
+            rows = [y // axis.images % axis.outputs for axis, y in along if axis.algorithm]
 
-    def filters_gradient(self) -> ir.Value:
-        side, algorithm = self.side, self.algorithm
+            def product(*numbers: int) -> Scalar:
+                return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
-        def term(v: Source, g: Source, a: Expr, b: Expr, k: Expr, c: Expr, n: Expr, y: Expr, x: Expr) -> Scalar:
-            return v[a, b, n, c, y, x] * g[a, b, n, k, y, x]
-
-        def weights(products: Source, k: Expr, c: Expr, tap: Expr) -> Scalar:
-            def product(a: int, b: int) -> Scalar:
-                return products[expr(a), expr(b), k, c]
-
-            return _finite(_transform(algorithm.weight_back, side, product, tap // 3, tap % 3))
+            return _finite(self._transform(Algorithm.output, "points", product, rows))
 
         factors = [
-            self._tiled(self.op.input, algorithm.input, side, self.op["low"]),
-            self._tiled(self.op.operands[1], algorithm.output_back, self.m, (0, 0)),
+            self._inputs(),
+            self._map((*self.points, self.filters, depth, *pieces), weight, weights, self.points),
         ]
-        products = self._sum((side, side, self.filters, self.channels), [self.batch, *self.tiles], factors, term)
-        return self._map(self.op.type.shape, products, weights, [1, 1, 9])
+        shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles, *self.images]
+        products = self._sum(shape, [*pieces, depth], factors, term)
+        return self._map(self.op.type.shape, products, outputs, [1, 1, *[a.outputs * a.images for a in axes]])
 
-    def _tiled(self, image: ir.Value, apply: Callable[..., Vector], span: int, low: Sequence[int]) -> ir.Value:
-        def body(x: Source, a: Expr, b: Expr, n: Expr, c: Expr, down: Expr, across: Expr) -> Scalar:
-            def pixel(i: int, j: int) -> Scalar:
-                return x.padded((n, c, down * self.m + i - low[0], across * self.m + j - low[1]), 0)
+    def filters_gradient(self) -> ir.Value:
+        axes, count, gradient = self.axes, len(self.points), self.op.operands[1]
 
-            return _transform(apply, span, pixel, a, b)
+        def gradients(g: Source, index: Shape) -> Scalar:
+            points, own, tiles = _cut(index, count, 2)
 
-        shape: list[Size] = [self.side, self.side, *type_of(image).shape[:2], *self.tiles]
-        return self._map(shape, image, body, [self.side, self.side, 1, 1, 1, 1])
+            def pixel(*numbers: int) -> Scalar:
+                return g.padded((*own, *[t * a.outputs + n for a, t, n in zip(axes, tiles, numbers, strict=True)]), 0)
+
+            return self._transform(Algorithm.output_back, "outputs", pixel, points)
+
+        def term(v: Source, g: Source, index: Shape) -> Scalar:
+            points, (k, c, n), tiles = _cut(index, count, 3)
+            return v[(*points, n, c, *tiles)] * g[(*points, n, k, *tiles)]
+
+        def weights(products: Source, index: Shape) -> Scalar:
+            def product(*numbers: int) -> Scalar:
+                return products[(*self._of_points(numbers), *index[:2])]
+
+            taps = unflatten(index[2], [expr(axis.window) for axis in axes])
+            return _finite(self._transform(Algorithm.weight_back, "points", product, taps))
+
+        shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles]
+        factors = [self._inputs(), self._map(shape, gradient, gradients, self.points)]
+        products = self._sum((*self.points, *self.op.type.shape[:2]), [self.batch, *self.tiles], factors, term)
+        return self._map(self.op.type.shape, products, weights, [1, 1, int(self.op.type.shape[2])])
+
+    def _inputs(self) -> ir.Value:
+        def body(x: Source, index: Shape) -> Scalar:
+            points, own, tiles, images = _cut(index, len(self.points), 2, len(self.axes))
+
+            def pixel(*numbers: int) -> Scalar:
+                places = map(Axis.pixel, self.axes, tiles, _spread(self.axes, "images", images), numbers)
+                return x.padded((*own, *places), 0)
+
+            return self._transform(Algorithm.input, "points", pixel, points)
+
+        tiles = [axis.source_tile(axis.tiles - 1, axis.pieces - 1) + 1 for axis in self.axes]
+        shape: list[Size] = [*self.points, *type_of(self.op.input).shape[:2], *tiles, *self.images]
+        return self._map(shape, self.op.input, body, self.points)
+
+    def _of_points(self, numbers: Sequence[int]) -> list[Expr]:
+        return [expr(number) for axis, number in zip(self.axes, numbers, strict=True) if axis.algorithm]
+
+    def _transform(
+        self,
+        apply: Callable[[Algorithm, Vector], Vector],
+        count: str,
+        element: Callable[..., Scalar],
+        rows: Sequence[Expr],
+    ) -> Scalar:
+        """`element` takes a number for each axis, below its attribute `count`. `rows` are for the transformed ones."""
+
+        def along(axes: Plan, rows: Sequence[Expr], *later: int) -> Scalar:
+            if not axes:
+                return element(*later)
+            if not (algorithm := axes[-1].algorithm):
+                return along(axes[:-1], rows, 0, *later)
+            values = [along(axes[:-1], rows[:-1], number, *later) for number in range(getattr(axes[-1], count))]
+            chosen, *others = apply(algorithm, values)
+            for number, option in enumerate(others, 1):
+                chosen = scalar.select(scalar.holds(rows[-1] - number), option, chosen)
+            return chosen
+
+        return along(self.axes, rows)
 
     def _map(self, shape: Sequence[Size], input: ir.Value, body: Callable[..., Scalar], unroll: list[int]) -> ir.Value:
         result, source = tensor(shape, self.dtype), type_of(input)
-        nest = Nest(result, (source,), body(Source(0, source), *result.index))
-        return write_nest(nest, [input], self.sizes, unroll=unroll).result
+        nest = Nest(result, (source,), body(Source(0, source), result.index))
+        return write_nest(nest, [input], self.sizes, unroll=unroll + [1] * (len(shape) - len(unroll))).result
 
     def _sum(
-        self, shape: Sequence[Size], inner: Sequence[Expr], factors: list[ir.Value], term: Callable[..., Scalar]
+        self, shape: Sequence[Size], inner: Sequence[Size], factors: list[ir.Value], term: Callable[..., Scalar]
     ) -> ir.Value:
-        result, types = tensor(shape, self.dtype), tuple(map(type_of, factors))
-        product = term(Source(0, types[0]), Source(1, types[1]), *loop_index((*result.shape, *inner)))
-        nest = Nest(result, types, scalar.total(self.dtype), Reduction(tuple(inner), "add", product))
+        result, types, summed = tensor(shape, self.dtype), tuple(map(type_of, factors)), tuple(map(expr, inner))
+        product = term(Source(0, types[0]), Source(1, types[1]), loop_index((*result.shape, *summed)))
+        nest = Nest(result, types, scalar.total(self.dtype), Reduction(summed, "add", product))
         return write_nest(nest, factors, self.sizes).result
+
+
+def _cut(index: Shape, *lengths: int) -> Iterator[Shape]:
+    """Into parts of these lengths, and the rest."""
+    for length in lengths:
+        yield index[:length]
+        index = index[length:]
+    yield index
+
+
+def _spread(axes: Plan, count: str, index: Shape) -> list[Expr]:
+    """A position for each axis, from an index that leaves out those whose attribute `count` is 1."""
+    rest = iter(index)
+    return [next(rest) if getattr(axis, count) > 1 else ZERO for axis in axes]
 
 
 def _finite(value: Scalar) -> Scalar:
@@ -223,7 +317,7 @@ def _finite(value: Scalar) -> Scalar:
 
 @define_pass
 def winograd(module: ir.Operation) -> None:
-    """Lower the 3x3 convolutions, and their filters' gradients, that gain by it to Winograd's algorithm."""
+    """Lower the convolutions, and their filters' gradients, that gain by it to Winograd's algorithm."""
     hints, lanes = size_hints(module), lane_count(cpu_target_of(module))
     decisions, prepares = Decisions(module), is_enabled(module, "split-prepare")
     for function in functions(module):
@@ -233,9 +327,9 @@ def winograd(module: ir.Operation) -> None:
                 steady.update(operation.results)
             elif operation.name in ("graph.conv", "graph.conv_filters"):
                 op = Op(operation)
-                if algorithm := _choose(op, op.name == "conv" and op.operands[1] in steady, hints, lanes, decisions):
+                if plan := _choose(op, op.name == "conv" and op.operands[1] in steady, hints, lanes, decisions):
                     with ir.InsertionPoint(operation), operation.location:
-                        writer = _Writer(op, algorithm, size_arguments(function))
+                        writer = _Writer(op, plan, size_arguments(function))
                         op.result.replace_all_uses_with(
                             writer.convolution() if op.name == "conv" else writer.filters_gradient()
                         )

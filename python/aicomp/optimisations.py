@@ -10,7 +10,7 @@ OPTIMISATIONS = {
     "hoist-elementwise": "moving elementwise ops above views",
     "fold-output-views": "writing a viewed result in place",
     "split-prepare": "computing ahead what depends only on weights: packing, batch-norm folding",
-    "winograd": "Winograd's algorithm for 3x3 convolutions",
+    "winograd": "Winograd's algorithm for convolutions",
     "flatten-pixels": "indirect convolution and im2col",
     "skip-zeros": "multiplying by just the blocks of a pruned weight that are not zero",
     "skip-masked": "leaving out the keys that causal attention hides",

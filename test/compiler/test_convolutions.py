@@ -22,17 +22,20 @@ class Block(nn.Module):
         return y, F.max_pool2d(y, 2), self.deep(x[:, None])
 
 
-def schedule_for(algorithm, model, x):
-    text = aicomp.lower(model, (x,), stage="fused", schedule={})
-    return dict.fromkeys(re.findall(rf'"(algorithm [^"]+)" = \[[^\]]*"{algorithm}"', text), algorithm)
+def schedule_for(algorithm, model, x, **options):
+    text = aicomp.lower(model, (x,), stage="fused", schedule={}, **options)
+    return dict.fromkeys(
+        re.findall(rf'"(algorithm [^"]+)" = \[(?:"[^"]*", )*"{re.escape(algorithm)}"', text), algorithm
+    )
 
 
 @pytest.mark.parametrize("algorithm", ["indirect", "im2col"])
 def test_matches_eager(algorithm):
     model, x = Block(), torch.randn(3, 5, 21, 13)
-    schedule = schedule_for(algorithm, model, x)
+    schedule = schedule_for(algorithm, model, x, disable=["winograd"])
     assert len(schedule) == 3
-    torch.testing.assert_close(aicomp.compile(model, fallback=False, schedule=schedule)(x), model(x))
+    fast = aicomp.compile(model, fallback=False, schedule=schedule, disable=["winograd"])
+    torch.testing.assert_close(fast(x), model(x))
 
 
 def test_im2col_never_holds_the_whole_matrix():
@@ -40,3 +43,26 @@ def test_im2col_never_holds_the_whole_matrix():
     fast = aicomp.compile(model, fallback=False, schedule=schedule_for("im2col", model, x))
     torch.testing.assert_close(fast(x), model(x))
     assert 0 < aicomp.explain(fast).workspace_bytes < 8 * 25 * 200 * 200 * 4 / 10
+
+
+@pytest.mark.parametrize(
+    ("layer", "sizes", "algorithm"),
+    [
+        (nn.Conv1d(8, 12, 5, padding=2), (37,), "F(4,5)"),
+        (nn.Conv1d(8, 12, 11, padding=15, dilation=3), (50,), "F(4,4)"),
+        (nn.Conv1d(8, 12, 10, stride=3, padding=1), (61,), "F(2,6)"),
+        (nn.Conv1d(32, 32, 7, groups=2), (30,), "F(2,7)"),
+        (nn.Conv2d(8, 12, 3, stride=2, padding=1), (13, 18), "F(2,3)"),
+        (nn.Conv2d(8, 12, 3, stride=2, padding=1), (13, 18), "F(4,3) along [0]"),
+        (nn.Conv2d(8, 12, (5, 3), padding=(2, 0), dilation=(1, 2)), (9, 15), "F(2,5) F(2,3)"),
+        (nn.Conv2d(8, 12, (1, 7), stride=(2, 1), padding=(0, 3)), (5, 17), "F(4,4) along [1]"),
+        (nn.Conv3d(8, 12, 3, stride=(2, 1, 1), padding=2, dilation=(2, 1, 1)), (5, 6, 7), "F(4,3) along [1, 2]"),
+    ],
+    ids=str,
+)
+def test_winograd_with_any_window(layer, sizes, algorithm):
+    x = torch.randn(2, layer.in_channels, *sizes)
+    schedule = schedule_for(algorithm, layer, x)
+    assert len(schedule) == 1
+    fast = aicomp.compile(layer, fallback=False, schedule=schedule)
+    torch.testing.assert_close(fast(x), layer(x), rtol=1e-5, atol=1e-5)

@@ -41,11 +41,23 @@ func.func @gradient_of_filters(%x: !image, %g: !image) -> tensor<128x128x9xf32> 
   return %w : tensor<128x128x9xf32>
 }
 
+// It is two by two images, interleaved.
 // CHECK-LABEL: @dilated
-// CHECK-NEXT: graph.conv
+// CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<6x6x1x128x4x4x2x2xf32>)
+// CHECK-NOT: graph.conv
 func.func @dilated(%x: !image, %w: !filters {aicomp.weight}) -> !image {
   %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 2, 2>, dilations = array<i64: 2, 2>} : (!image, !filters) -> !image
   return %y : !image
+}
+
+// Eleven taps are three pieces of four. Each reads the next tile, so there are two more tiles than results need.
+// CHECK-LABEL: @long_filter
+// CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<7x1x64x102xf32>)
+// CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<7x64x64x3xf32>)
+// CHECK: linalg.generic {{.*}}"reduction", "reduction"]{{.*}}outs(%{{.+}} : tensor<7x1x64x100xf32>)
+func.func @long_filter(%x: tensor<1x64x400xf32>, %w: tensor<64x64x11xf32> {aicomp.weight}) -> tensor<1x64x400xf32> {
+  %y = "graph.conv"(%x, %w) {strides = array<i64: 1>, low = array<i64: 5>, dilations = array<i64: 1>} : (tensor<1x64x400xf32>, tensor<64x64x11xf32>) -> tensor<1x64x400xf32>
+  return %y : tensor<1x64x400xf32>
 }
 
 // The transforms would cost more than the products that they save.
