@@ -10,7 +10,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 from aicomp.dialects import scalar
 from aicomp.dialects.scalar import Scalar
@@ -18,7 +17,6 @@ from aicomp.dialects.types import Tensor, loop_index, loops
 from aicomp.dtypes import DType
 from aicomp.symbolic import Expr, Shape, Variable
 
-T = TypeVar("T")
 PRODUCTS = ("arith.mulf", "arith.muli", "dot")
 
 
@@ -95,7 +93,7 @@ class Nest:
             reduction = dataclasses.replace(reduction, term=term.to(DType.uint8) if is_unsigned else term)
         return Nest(self.type, self.operands, scalar.transform(self.body, change, done), reduction)
 
-    def compact(self, operands: Sequence[T]) -> tuple[Nest, list[T]]:
+    def compact[T](self, operands: Sequence[T]) -> tuple[Nest, list[T]]:
         """Number the operands in the order of their first use, without those that are unused or given twice."""
         positions: dict[T, int] = {}
         types: list[Tensor] = []

@@ -12,6 +12,7 @@ from aicomp.passes.cpu.assign_layouts import assign_layouts
 from aicomp.passes.cpu.build_entry import build_entry
 from aicomp.passes.cpu.choose_lanes import choose_lanes
 from aicomp.passes.cpu.densify_external_calls import densify_external_calls
+from aicomp.passes.cpu.fence_masks import fence_masks
 from aicomp.passes.cpu.find_updates import find_updates
 from aicomp.passes.cpu.flatten_pixels import flatten_pixels
 from aicomp.passes.cpu.fuse_kernels import fuse_kernels
@@ -69,6 +70,7 @@ STAGES: dict[str, list[Pass]] = {
     "linalg": [outline_kernels, split_prepare, order_updates, place_barriers, update_in_place, plan_memory],
     "affine": [tile_and_vectorize],
     "llvm": [
+        fence_masks,
         build_entry,
         upstream("lower-affine,convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,arith-expand"),
         upstream("convert-to-llvm,reconcile-unrealized-casts"),

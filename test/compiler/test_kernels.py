@@ -150,3 +150,10 @@ def test_a_large_model_never_holds_a_matrix_twice(target, rows, monkeypatch):
     model.weight.data = model.weight.T.contiguous().T
     check(model, target, (x,))
     assert "@prepare" not in aicomp.lower(model, (x,), target=target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_padding_that_fills_half_of_a_vector(target, dtype):
+    pad = lambda *images: tuple(F.pad(x, (0, more, 1, 1)) * 2 for x in images for more in (1, x.shape[2]))
+    images = [torch.arange(1, 1 + 27 * width).view(3, 9, width).to(dtype) for width in (4, 8)]
+    torch.testing.assert_close(aicomp.compile(pad, fallback=False, target=target)(*images), pad(*images))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,6 @@ from aicomp.distributed.stage import Stage
 from aicomp.frontend import devices
 from aicomp.target import CudaTarget
 
-T = TypeVar("T")
 _CORES_PER_MULTIPROCESSOR = 2  # It has four times the float32 lanes of a core, at half the clock.
 
 
