@@ -8,7 +8,7 @@ eager PyTorch gives it, and never asks for one that is empty.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -20,7 +20,6 @@ from aicomp.importer.sizes import Sizes
 from aicomp.symbolic import Shape
 
 Results = Sequence[Array | Callable[[], Array]]
-Converter = TypeVar("Converter", bound=Callable[..., Array | Results])
 CONVERTERS: dict[str, Callable[..., Array | Results]] = {}
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 
@@ -59,7 +58,7 @@ class Call:
             return dtype_of(torch.result_type(*operands))
 
 
-def converts(names: str) -> Callable[[Converter], Converter]:
+def converts[Converter: Callable[..., Array | Results]](names: str) -> Callable[[Converter], Converter]:
     """The names are like "relu", "add.Tensor" or "prims::iota"."""
 
     def register(converter: Converter) -> Converter:

@@ -8,7 +8,7 @@ An attribute that a later opset made an input has the same name as that input, s
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import torch
 
@@ -18,7 +18,6 @@ from onnx import TensorProto
 Known = Annotated[Any, "known"]  # An input that decides shapes. It arrives as numbers in lists, which may be symbolic.
 Condition = Annotated[Any, "condition"]  # As `Known` where it can be, and else a tensor.
 Operand = Annotated[Any, "operand"]  # A tensor, or a Python number if it is a constant of rank 0.
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 DTYPES = {
     TensorProto.BOOL: torch.bool,
@@ -48,7 +47,7 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def defines(names: str) -> Callable[[Function], Function]:
+def defines[Function: Callable[..., Any]](names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         OPERATORS.update(dict.fromkeys(names.split(), Operator(function, inspect.signature(function))))
         return function
