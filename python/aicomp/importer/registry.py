@@ -20,6 +20,7 @@ from aicomp.importer.sizes import Sizes
 from aicomp.symbolic import Shape
 
 Results = Sequence[Array | Callable[[], Array]]
+type Converter = Callable[..., Array | Results]
 CONVERTERS: dict[str, Callable[..., Array | Results]] = {}
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 
@@ -58,10 +59,10 @@ class Call:
             return dtype_of(torch.result_type(*operands))
 
 
-def converts[Converter: Callable[..., Array | Results]](names: str) -> Callable[[Converter], Converter]:
+def converts[C: Converter](names: str) -> Callable[[C], C]:
     """The names are like "relu", "add.Tensor" or "prims::iota"."""
 
-    def register(converter: Converter) -> Converter:
+    def register(converter: C) -> C:
         for name in names.split():
             CONVERTERS[name if "::" in name else f"aten::{name}"] = converter
         return converter
