@@ -12,16 +12,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 TORCH = "torch==2.16.0"  # The release that the project is developed on.
-PYTHON = (
-    (ROOT / ".python-version").read_text(encoding="utf-8-sig").strip()
-)  # The latest that MLIR's wheels are built for.
+# The latest release that MLIR's wheels are built for.
+PYTHON = (ROOT / ".python-version").read_text(encoding="utf-8-sig").strip()
 
 LINT = [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]]
-TEST = [["-c", "import lit.main; lit.main.main()", "-sv", "test"], ["-m", "pytest", "-q", "--numprocesses=auto"]]
+PYTEST = ["-m", "pytest", "-q", "--numprocesses=auto"]
+TEST = [["-c", "import lit.main; lit.main.main()", "-sv", "test"], [*PYTEST, "-m", "not slow"]]
 # For each task: what to install, and the arguments of each run of Python.
 TASKS = {
     "example": (".", [["examples/quickstart.py"]]),
     "test": (".[dev]", TEST),
+    "slow": (".[dev]", [[*PYTEST, "-m", "slow"]]),
     "check": (".[dev]", LINT + TEST),
 }
 
@@ -29,16 +30,15 @@ TASKS = {
 def set_up(requirement: str) -> Path:
     """The environment's interpreter. Nothing is installed again until the requirements change."""
     python = ENVIRONMENT / "bin" / "python"
-    digest = hashlib.sha256(
-        (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {PYTHON} {TORCH} {requirement}".encode()
-    ).hexdigest()
+    wanted = f"{ROOT} {PYTHON} {TORCH} {requirement}".encode()
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + wanted).hexdigest()
     stamp = ENVIRONMENT / f"installed-{digest[:16]}"
     if not stamp.exists():
         print(f"Setting up {ENVIRONMENT}", flush=True)
         is_stale = not (ENVIRONMENT / "lib" / f"python{PYTHON}").exists()
         venv.create(ENVIRONMENT, clear=is_stale, with_pip=True, symlinks=True)
-        install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", TORCH, "--editable", requirement]
-        if subprocess.run(install, cwd=ROOT).returncode:
+        install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"]
+        if subprocess.run([*install, TORCH, "--editable", requirement], cwd=ROOT).returncode:
             sys.exit("pip could not install aicomp: see its message above")
         stamp.touch()
     return python
@@ -58,10 +58,11 @@ def main() -> None:
     requirement, runs = TASKS[options.task]
     python = sys.executable if options.here else set_up(requirement)
     path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
-    failed = []
+    # Bytecode is written for what is imported. Compiling all that is installed would take minutes.
+    environment, failed = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}, []
     for arguments in runs:
         print("$ python", *arguments, flush=True)
-        if subprocess.run([str(python), *arguments], cwd=ROOT, env=os.environ | {"PYTHONPATH": path}).returncode:
+        if subprocess.run([str(python), *arguments], cwd=ROOT, env=environment).returncode:
             failed.append(" ".join(arguments))
     if failed:
         sys.exit("Failed: " + "; ".join(failed))

@@ -52,6 +52,7 @@ def test_a_page(page, tmp_path):
     runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)
 def test_an_example(example):
     runpy.run_path(str(example), run_name="__main__")

@@ -80,6 +80,7 @@ def test_no_length_compiles_again(name):
     assert any("slice_scatter" in str(kernel.operations) for kernel in aicomp.explain(pair(name)[0]).kernels)
 
 
+@pytest.mark.slow
 def test_a_padded_batch_whose_sequences_end_apart():
     prompts = ids(3, 6)
     mask = (torch.arange(6) >= torch.tensor([[0], [2], [4]])).long()
@@ -93,6 +94,7 @@ class Streamer:
         self.put, self.end = lambda tokens: seen.append(tokens.tolist()), lambda: seen.append("end")
 
 
+@pytest.mark.slow
 def test_streamers_processors_and_criteria_see_the_same():
     logs = []
 
@@ -139,6 +141,7 @@ def test_an_early_end_is_put_off():
     assert torch.equal(ours, theirs) and ours[0, 7] != end
 
 
+@pytest.mark.slow
 def test_a_conversation_keeps_its_cache():
     turns, results = [ids(1, 4), ids(1, 5), ids(1, 2)], []
     for model in pair("llama"):

@@ -54,6 +54,7 @@ def test_convolutions_of_images_of_any_size(matches):
     assert aicomp.explain(fast).compilations == 2
 
 
+@pytest.mark.slow
 @quick
 @given(ranks, st.booleans(), st.booleans(), st.data())
 def test_any_pooling(matches, rank, rounds_up, counts_padding, data):
@@ -141,7 +142,7 @@ def test_bags_of_equal_size(matches, mode):
         fast(bags.int().fill_(50))
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", pytest.param("bicubic", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 def test_grid_sample(matches, mode, padding):
     def warp(image, grid):

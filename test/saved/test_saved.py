@@ -201,7 +201,12 @@ def test_a_tuned_schedule_is_kept(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "share"), [({"weights": "int8"}, 0.3), ({"weights": "int4"}, 0.22), ({"activations": "int8"}, 0.3)]
+    ("options", "share"),
+    [
+        ({"weights": "int8"}, 0.3),
+        pytest.param({"weights": "int4"}, 0.22, marks=pytest.mark.slow),
+        pytest.param({"activations": "int8"}, 0.3, marks=pytest.mark.slow),
+    ],
 )
 def test_quantised_weights_are_stored_small(tmp_path, options, share):
     model = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 512)).eval()

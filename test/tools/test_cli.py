@@ -110,7 +110,14 @@ def test_mistakes_are_named(capsys, words, message):
 
 @pytest.mark.parametrize(
     ("settings", "emulator"),
-    [([], []), (["TARGET=cpu:neoverse-n1", "CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static"], ["qemu-aarch64"])],
+    [
+        ([], []),
+        pytest.param(
+            ["TARGET=cpu:neoverse-n1", "CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static"],
+            ["qemu-aarch64"],
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
 def test_the_c_example(settings, emulator):
     if emulator and not all(map(shutil.which, [*emulator, "aarch64-linux-gnu-gcc"])):
