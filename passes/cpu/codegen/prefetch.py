@@ -22,7 +22,7 @@ LINE_BYTES = 64
 ROWS_AHEAD = 32  # Each is on another page, so the processor has to look many up at once.
 DISTANT_BYTES = 2048  # The hardware follows shorter strides by itself.
 NEAR_BYTES = 12 << 10  # Two such slabs and the other factor fit an L1 cache.
-UNKNOWN_LINES = 4  # For a pace that is known only at run time. With one tile of rows, a step uses this many.
+MOST_LINES = 4  # To fetch in one step, at a pace that is known only at run time.
 SLACK = 1.2  # How much padding a slab may hold and still count as contiguous.
 
 
@@ -69,7 +69,8 @@ class Stream:
             emitter, tile, self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump
         )
         first = start + progress * pace // count
-        spread = [pace * part // UNKNOWN_LINES for part in range(UNKNOWN_LINES)]
+        lines = min(max(step * count // self.line, 1), MOST_LINES)  # What a step reads, and so the quickest pace.
+        spread = [pace * part // lines for part in range(lines)]
         for offset in map(expr, range(0, pace.constant, self.line)) if pace.is_constant else spread:
             emitter.prefetch(memory, first + offset, self.is_near)
 
