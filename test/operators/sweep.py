@@ -4,12 +4,14 @@
     python test/operators/sweep.py add cumsum --dtype int32 --dynamic
     python test/operators/sweep.py --gradients    # the differentiable ones, with their gradients
 
-It fails if any operator is wrong or crashes. Each runs in a process of its own, so a crash is only a result.
+It fails if any operator is wrong or crashes, or if all are skipped. Each runs in a process of its own, so a crash is
+only a result.
 With --special it also reports the accidents of eager's that docs/operators.md lists, and LAPACK's crash on a NaN.
 """
 
 import argparse
 import contextlib
+import importlib
 import json
 import logging
 import multiprocessing
@@ -277,8 +279,8 @@ def main():
     with tempfile.TemporaryDirectory() as cache, torch.no_grad():
         os.environ["AICOMP_CACHE_DIR"] = cache
         borrowed_arithmetic(aicomp.compile(lambda x: x.sin().sum()), [torch.ones(3)])  # Loads all that a worker needs.
-        if options.gradients:
-            with_gradients(aicomp.compile(lambda x: x.cos().sum()), [True])(torch.ones(3))
+        if options.gradients:  # A process that has run autograd cannot fork.
+            importlib.import_module("aicomp.frontend.backend")
         for name, kind, detail in sweep(ops, options):
             print(f"{kind:9} {name}  {detail}"[:400], flush=True)
             results[name] = kind, detail
@@ -288,7 +290,7 @@ def main():
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
     if options.write:
         write_page(results, options)
-    sys.exit(1 if counts["wrong"] or counts["crashed"] else 0)
+    sys.exit(1 if counts["wrong"] or counts["crashed"] or counts["skipped"] == len(results) else 0)
 
 
 if __name__ == "__main__":
