@@ -200,6 +200,7 @@ def with_symbolic_sizes(tensor):
 
 def work(op, options, pipe):
     signal.alarm(SECONDS_FOR_EACH)
+    torch.set_num_threads(1)  # It remakes a pool that the fork lost. Autograd's threads would race to, and abort.
     try:
         with torch.no_grad():
             pipe.send(judge(op, options))
