@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -125,7 +126,9 @@ def test_the_c_example(settings, emulator):
     shutil.copytree(Path(__file__).parents[2] / "examples" / "c", "c")
     options = {"cwd": "c", "text": True, "env": os.environ | {"PYTHONPATH": str(Path(aicomp.__file__).parents[1])}}
     strict = "CFLAGS=-std=c11 -pedantic -Wall -Wextra -Werror"
-    subprocess.check_output(["make", "-B", f"AICOMP={sys.executable} -m aicomp", strict, *settings], **options)
+    subprocess.check_output(
+        ["make", "-B", f"AICOMP={shlex.quote(sys.executable)} -m aicomp", strict, *settings], **options
+    )
     printed = [
         subprocess.check_output(run, **options) for run in ([*emulator, "./classify"], [sys.executable, "model.py"])
     ]
