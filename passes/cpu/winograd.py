@@ -9,8 +9,8 @@ The filters' gradient is the same backwards: G' (sum over tiles of V * A g A') G
 
 They are ordinary nests, so U is prepared ahead if w is a weight, and V and M become stages of one kernel. Each
 transform selects its row of the matrix by its index, and `aicomp.unroll` makes that a constant. The transforms mix a
-tile's pixels, so an infinity would become NaN in its neighbours. A result that is not finite therefore fails the call,
-which then runs again without this pass.
+tile's pixels, so an infinity would become NaN in its neighbours, and a huge number would swamp them with its rounding
+error. A result that is huge or not finite therefore fails the call, which then runs again without this pass.
 """
 
 import math
@@ -41,6 +41,7 @@ from aicomp.symbolic import ZERO, Expr, Shape, Size, ceil_divide, expr, unflatte
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
 MAX_ORDERS = 36  # Multiplied over the axes. Rounding errors grow with it, and this is F(4 x 4, 3 x 3).
 MAX_UNROLLED = 81  # Points of a tile, or results that are written together.
+MAX_RESULT = 4096.0  # A result spoils its neighbours by about 1e-7 of itself.
 MAX_GROWTH = 4  # Of the filters' memory.
 POINT_CYCLES, ORDER_CYCLES = 1.5, 0.2  # A transform of one vector, for each point: to move it, and for its sums.
 
@@ -207,7 +208,7 @@ class _Writer:
             def product(*numbers: int) -> Scalar:
                 return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
-            return _finite(self._transform(Algorithm.output, "points", product, rows))
+            return _below(MAX_RESULT, self._transform(Algorithm.output, "points", product, rows))
 
         factors = [
             self._inputs(),
@@ -237,7 +238,8 @@ class _Writer:
                 return products[(*self._of_points(numbers), *index[:2])]
 
             taps = unflatten(index[2], [expr(axis.window) for axis in axes])
-            return _finite(self._transform(Algorithm.weight_back, "points", product, taps))
+            # Each tap sums over the whole image, so it is large in the ordinary course.
+            return _below(math.inf, self._transform(Algorithm.weight_back, "points", product, taps))
 
         shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles]
         factors = [self._inputs(), self._map(shape, gradient, gradients, self.points)]
@@ -311,8 +313,8 @@ def _spread(axes: Plan, count: str, index: Shape) -> list[Expr]:
     return [next(rest) if getattr(axis, count) > 1 else ZERO for axis in axes]
 
 
-def _finite(value: Scalar) -> Scalar:
-    return scalar.check(abs(value) < math.inf, value, Status.NOT_FINITE)
+def _below(limit: float, value: Scalar) -> Scalar:
+    return scalar.check(abs(value) < limit, value, Status.NOT_FINITE)
 
 
 @define_pass

@@ -80,6 +80,18 @@ def test_winograd_keeps_infinities_and_nans_where_eager_has_them(target):
     check(model, target, (x,), *[(image,) for image in spoilt], (x,))
 
 
+@pytest.mark.parametrize(
+    ("layer", "sizes"), [(nn.Conv1d(64, 64, 7), (400,)), (nn.Conv2d(64, 64, 3), (40, 40))], ids=["1d", "2d"]
+)
+def test_winograd_keeps_a_huge_value_from_its_neighbours(target, layer, sizes):
+    x, half = torch.randn(1, 64, *sizes), sizes[-1] // 2
+    assert "NOT_FINITE" in aicomp.lower(layer, (x,), target, "fused"), "these sizes no longer use Winograd's algorithm"
+    fast, clear = aicomp.compile(layer, fallback=False, target=target), half + 1 - layer.kernel_size[-1]
+    for mask in (-9999, 1e9, 1e30):
+        x[..., half:] = mask
+        torch.testing.assert_close(fast(x)[..., :clear], layer(x)[..., :clear], rtol=1e-5, atol=1e-5)
+
+
 @seeded
 @given(shape=st.tuples(sizes, st.integers(1, 9), sizes), axes=st.sets(st.integers(0, 2), min_size=1).map(sorted))
 @example(shape=(3, 5, 259), axes=[2])
