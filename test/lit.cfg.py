@@ -20,5 +20,5 @@ config.test_exec_root = str(root / "build" / "lit")
 config.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root / "python"), os.environ.get("PYTHONPATH")]))
 config.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 config.substitutions.append((r"(?<![\w/-])aicomp-opt\b(?!:)", f"{shlex.quote(sys.executable)} -m aicomp.tools.opt"))
-# The checkout's path may have spaces. lit doubles any backslash here, so a group cannot stand for both.
+# The checkout's path may have spaces.
 config.substitutions += [(rf"{name}\b", f'"{name}"') for name in ("%s", "%t")]

@@ -21,7 +21,7 @@ from aicomp.symbolic import Shape
 
 Results = Sequence[Array | Callable[[], Array]]
 type Converter = Callable[..., Array | Results]
-CONVERTERS: dict[str, Callable[..., Array | Results]] = {}
+CONVERTERS: dict[str, Converter] = {}
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 
 
