@@ -15,6 +15,8 @@ from aicomp.dtypes import DType
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ZERO, Expr, Shape, Variable, expr, symbol
 
+Sources = dict[ir.Value, tuple[int, ir.Operation, int]]  # Each tensor's number, an op that reads it, and as what operand.
+
 
 def create(name: str, type: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
     return ir.Operation.create(name, [type], list(operands), attributes).result
@@ -151,14 +153,15 @@ def _convert(value: ir.Value, type: ir.Type) -> ir.Value:
 
 
 class BodyReader:
-    """Gives the nodes that operations stand for, and numbers in `tensors` those that they load from."""
+    """Gives the nodes that operations stand for, and notes in `sources` the tensors that they load from."""
 
-    def __init__(self, tensors: dict[ir.Value, int], index: Shape) -> None:
-        self.tensors, self.index = tensors, index
+    def __init__(self, sources: Sources, index: Shape) -> None:
+        self.sources, self.index = sources, index
         self.known: dict[ir.Value, Scalar] = {}
 
-    def load(self, source: ir.Value, at: Shape, *indirects: Scalar) -> Scalar:
-        return scalar.load(self.tensors.setdefault(source, len(self.tensors)), type_of(source).dtype, at, *indirects)
+    def load(self, op: ir.Operation, operand: int, at: Shape, *indirects: Scalar) -> Scalar:
+        number, _, _ = self.sources.setdefault(source := op.operands[operand], (len(self.sources), op, operand))
+        return scalar.load(number, type_of(source).dtype, at, *indirects)
 
     def read(self, block: ir.Block) -> Scalar:
         result, checks = self.read_apart(block)
@@ -221,7 +224,7 @@ class BodyReader:
         if name == "tensor.extract":
             indirects: list[Scalar] = []
             at = tuple(self._position(operand, indirects) for operand in operands[1:])
-            return self.load(operands[0], at, *indirects)
+            return self.load(op, 0, at, *indirects)
         if name == "scf.if":
             return scalar.guard(self.value(operands[0]), *[self.read(region.blocks[0]) for region in op.regions])
         if name == "vector.extract":

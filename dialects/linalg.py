@@ -14,10 +14,11 @@ from typing import Any
 from mlir import ir
 
 from aicomp.dialects import elementwise, scalar
-from aicomp.dialects.body import BodyReader, BodyWriter, size_value
+from aicomp.dialects.body import BodyReader, BodyWriter, Sources, size_value
 from aicomp.dialects.context import IRError
 from aicomp.dialects.function import is_unused, operations
 from aicomp.dialects.nest import Nest, Reduction
+from aicomp.dialects.readings import Route, name_nest, reading_of
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import (
     IndexMap,
@@ -106,6 +107,7 @@ def write_nest(nest: Nest, inputs: Sequence[ir.Value], sizes: Sequence[ir.Value]
     if body.op != "total":
         _write_generic(nest.type, body, None, operands, sizes, parts)
     set_attributes(parts[-1], **attributes)
+    name_nest(parts[-1], nest)
     return Generic(nest, values, parts)
 
 
@@ -116,10 +118,14 @@ def read_nests(block: ir.Block) -> list[Generic]:
 
 
 def read_nest(op: ir.Operation) -> Generic:
-    parts: list[ir.Operation] = []
-    values: dict[ir.Value, int] = {}
-    body, reduction = _read_generic(op, values, parts)
-    nest, inputs = Nest(type_of(op.result), tuple(map(type_of, values)), body, reduction).compact(list(values))
+    parts, reading = _parts(op), reading_of(op)
+    if reading and (known := reading.recall(parts)):
+        return Generic(*known, parts)
+    sources: Sources = {}
+    body, reduction = _read_generic(op, sources)
+    nest, inputs = Nest(type_of(op.result), tuple(map(type_of, sources)), body, reduction).compact(list(sources))
+    if reading and len(inputs) == len(reading.written.operands):  # Or two may have become one since.
+        reading.nest, reading.routes = nest, tuple(Route.to(*sources[value][1:], parts) for value in inputs)
     return Generic(nest, inputs, parts)
 
 
@@ -212,19 +218,33 @@ def _structured(name: str, inputs: list[ir.Value], output: ir.Value, attributes:
 
 def _scaffolding(value: ir.Value) -> list[ir.Operation]:
     """The operations that make an empty or filled tensor."""
-    if not isinstance(value, ir.OpResult) or value.owner.name in ("linalg.generic", "scf.execute_region"):
+    if (op := _maker(value)) is None or op.name in ("linalg.generic", "scf.execute_region"):
         return []
-    op = value.owner.operation
     return [part for operand in op.operands for part in _scaffolding(operand)] + [op]
+
+
+def _parts(generic: ir.Operation) -> list[ir.Operation]:
+    *inputs, output = generic.operands
+    parts: list[ir.Operation] = []
+    for value in inputs:
+        if (op := _maker(value)) is None:
+            continue
+        if (name := op.name) == "tensor.empty":
+            parts += _scaffolding(value)
+        elif name == "linalg.generic" and IN_REGISTERS in op.attributes:
+            parts += _parts(op)
+    return [*parts, *_scaffolding(output), generic]
+
+
+def _maker(value: ir.Value) -> ir.Operation | None:
+    return value.owner.operation if isinstance(value, ir.OpResult) else None
 
 
 def _made_by(value: ir.Value, name: str) -> bool:
     return isinstance(value, ir.OpResult) and value.owner.name == name
 
 
-def _read_generic(
-    op: ir.Operation, values: dict[ir.Value, int], parts: list[ir.Operation]
-) -> tuple[Scalar, Reduction | None]:
+def _read_generic(op: ir.Operation, sources: Sources) -> tuple[Scalar, Reduction | None]:
     operands, block = list(op.operands), op.regions[0].blocks[0]
     maps = [parse_map(str(attribute)) for attribute in op.attributes["indexing_maps"]]
     if len(op.results) != 1 or [getattr(_whole_loop(p), "number", None) for p in maps[-1].results] != [
@@ -240,15 +260,12 @@ def _read_generic(
         if (loop := _whole_loop(position))
     }
     extents: Shape = tuple(found[number] for number in range(maps[-1].rank))
-    reader, reduction = BodyReader(values, loop_index(extents)), None
-    for operand, index_map, argument in zip(operands[:-1], maps, block.arguments, strict=False):
-        if _made_by(operand, "tensor.empty"):
-            parts += _scaffolding(operand)
-        elif _made_by(operand, "linalg.generic") and IN_REGISTERS in operand.owner.attributes:
-            reader.known[argument], reduction = _read_generic(operand.owner.operation, values, parts)
-        else:
-            reader.known[argument] = reader.load(operand, index_map.over(extents))
-    parts += [*_scaffolding(operands[-1]), op]
+    reader, reduction = BodyReader(sources, loop_index(extents)), None
+    for number, (operand, argument) in enumerate(zip(operands[:-1], block.arguments, strict=False)):
+        if _made_by(operand, "linalg.generic") and IN_REGISTERS in operand.owner.attributes:
+            reader.known[argument], reduction = _read_generic(operand.owner.operation, sources)
+        elif not _made_by(operand, "tensor.empty"):
+            reader.known[argument] = reader.load(op, number, maps[number].over(extents))
     if len(extents) == result.rank:
         return reader.read(block), reduction
     total = reader.known[block.arguments[len(operands) - 1]] = scalar.total(result.dtype)

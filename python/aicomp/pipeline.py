@@ -8,6 +8,7 @@ import os
 import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,7 @@ from typing import Any
 from mlir import ir
 
 from aicomp.dialects.function import verify_graph
+from aicomp.dialects.readings import Readings
 from aicomp.dialects.types import set_attributes
 from aicomp.errors import CompileError
 from aicomp.optimisations import check_names
@@ -88,14 +90,17 @@ def _run(module: ir.Operation, back_end: ModuleType, disable: frozenset[str]) ->
         path.write_text(module.get_asm(enable_debug_info=True), encoding="utf-8")
         return path
 
-    latest = dump("input")
+    latest, readings = dump("input"), Readings()
     verify_graph(module)
     for stage, passes in back_end.STAGES.items():
         for step in with_users_passes(stage, passes):
             if step.name in disable:
                 continue
+            is_ours = bool(step.summary) and step in passes
+            readings = readings if is_ours else Readings()
             try:
-                step(module)
+                with readings.in_use() if is_ours else nullcontext():
+                    step(module)
             except Exception as error:
                 flag = f"--{step.name}" if step.summary else f"--pass-pipeline=builtin.module({step.name})"
                 replay = f"replay it with: {shlex.join(['aicomp-opt', flag, str(latest)])}"
