@@ -9,6 +9,7 @@ from aicomp.frontend.capture.corrections import (
     language,
     numpy_values,
     repairs,
+    savings,
     sets,
     tensors,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "language",
     "numpy_values",
     "repairs",
+    "savings",
     "sets",
     "tensors",
 ]
