@@ -1,9 +1,10 @@
 """
-    {aicomp.task = [128, 0]}      gains      {aicomp.shared_rows = 64}
+    {aicomp.task = [32, 0]}      becomes      {aicomp.task = [64, 0], aicomp.shared_rows = 64}
 
 Cutting a kernel by rows makes every thread stream all its weights, which only pays with many rows. When their number
 is symbolic, the same code serves few rows too: up to `aicomp.shared_rows` there is one task, in which the threads share
 out each stage (a contraction by its columns) and meet between stages. See teamwork.py for that code.
+An even cut may leave a task half of `aicomp.task`, which is raised so that this half is still enough rows.
 """
 
 from mlir import ir
@@ -21,7 +22,8 @@ ROWS_PER_THREAD = 32  # With more, a thread's arithmetic hides its reading of al
 WEIGHT_BYTES = 128 << 10  # For each meeting. Reading less than this twice costs less than the meeting does.
 
 
-def _shared_rows(stages: list[Generic], weights: set[ir.Value], target: CpuTarget) -> int:
+def _members(stages: list[Generic], weights: set[ir.Value], target: CpuTarget) -> int:
+    """How many threads can share a task, if that pays."""
     shape, task = stages[-1].nest.type.shape, stages[-1].attributes["task"]
     if len(shape) != 2 or shape[0].is_constant or not task[0] or task[1] or not shape[1].is_constant:
         return 0
@@ -31,8 +33,7 @@ def _shared_rows(stages: list[Generic], weights: set[ir.Value], target: CpuTarge
     read = [type_of(value) for stage in products for value in stage.inputs if value in weights]
     if sum(weight.size.constant * weight.dtype.bytes for weight in read) < WEIGHT_BYTES * len(stages):
         return 0
-    members = min(target.threads, *map(_panels, products))
-    return int(min(task[0], ROWS_PER_THREAD * members)) if members > 1 else 0
+    return min(target.threads, *map(_panels, products))
 
 
 def _panels(product: Generic) -> int:
@@ -50,5 +51,6 @@ def share_tasks(module: ir.Operation) -> None:
         weights = {value for value, port in input_ports(function) if port.is_weight}
         weights |= {value for kernel in kernels if get_attribute(kernel, "constant") for value in kernel.results}
         for kernel in kernels if size_arguments(function) else ():
-            if (stages := read_nests(body_of(kernel))) and (rows := _shared_rows(stages, weights, target)):
-                set_attributes(stages[-1].operation, shared_rows=rows)
+            if (stages := read_nests(body_of(kernel))) and (members := _members(stages, weights, target)) > 1:
+                rows = max(stages[-1].attributes["task"][0], 2 * ROWS_PER_THREAD)
+                set_attributes(stages[-1].operation, task=(rows, 0), shared_rows=min(rows, ROWS_PER_THREAD * members))

@@ -44,14 +44,17 @@ class Changes:
 
 
 class WarmCheck:
-    """`lines` return MISS unless the guards hold. `names` has the Python for each step's value."""
+    """`lines` return MISS unless the guards hold. `names` has the Python for each step's value.
+
+    The arguments come first, since they are what tells one variant of a model from another.
+    """
 
     def __init__(self, guards: Guards, frame: Sequence[Any], values: list[Any], changes: Changes) -> None:
         self.scope: dict[str, Any] = SCOPE | {"MISS": MISS, "describe": lambda value: Describer().describe(value)}
         self.snapshot = Snapshot()
         self.lines: list[str] = []
-        self.names: list[str] = []
-        self.pinned: list[bool] = []
+        self.names = [f"v{number}" for number in range(len(guards.steps))]
+        self.pinned = [False] * len(guards.steps)
         self._guards, self._frame, self._values, self._changes = guards, frame, values, changes
         self._seen_dicts: set[int] = set()
         self._witnesses = Witnesses(self.snapshot, self._is_restless)
@@ -61,12 +64,12 @@ class WarmCheck:
         facts: dict[int, list[Fact]] = {}
         for fact in guards.facts:
             facts.setdefault(fact.step, []).append(fact)
-        for number, step in enumerate(guards.steps):
-            self._add_step(number, step)
-            for fact in facts.get(number, ()):
-                self._add_fact(fact)
+        arguments = _argument_steps(guards.steps)
+        self._add_steps(sorted(arguments), facts)
+        self.require("unchanged()")
+        self._add_steps([number for number in range(len(guards.steps)) if number not in arguments], facts)
         changes.forget_dicts(self._seen_dicts)
-        self._add_tensors()
+        self._add_identities()
         self._add_settings()
         for condition in guards.conditions:
             if not all(self.pinned[int(number)] for number in STEP_NAME.findall(condition)):
@@ -96,7 +99,7 @@ class WarmCheck:
     def function(self, call: Sequence[str]) -> Callable[[Any, Any], Any]:
         """The checks and then the lines of `call`, as a function of `args` and `kwargs`."""
         self.scope.update(snapshot=self.snapshot, unchanged=self.snapshot.checker())
-        body = ["try:", *(f"    {line}" for line in ["if not unchanged(): return MISS", *self.lines])]
+        body = ["try:", *(f"    {line}" for line in self.lines)]
         body += ["except Exception:", "    return MISS", *call]
         exec(compile("\n    ".join(["def warm(args, kwargs):", *body]), "<aicomp guards>", "exec"), self.scope)
         function: Callable[[Any, Any], Any] = self.scope.pop("warm")
@@ -106,17 +109,24 @@ class WarmCheck:
         self._seen_dicts.add(id(table))
         return self._changes.is_restless(("dict", id(table)), version_of(table))
 
+    def _add_steps(self, numbers: Sequence[int], facts: dict[int, list[Fact]]) -> None:
+        checked = len(self._other_tensors)
+        for number in numbers:
+            self._add_step(number, self._guards.steps[number])
+            for fact in facts.get(number, ()):
+                self._add_fact(fact)
+        if new := self._other_tensors[checked:]:
+            tensors, names = [self._values[fact.step] for fact in new], [self.names[fact.step] for fact in new]
+            self._check_tensors(tensors, [fact.freedom for fact in new], ", ".join(names))
+
     def _add_step(self, number: int, step: Step) -> None:
-        name, value = f"v{number}", self._values[number]
-        self.names.append(name)
-        self.pinned.append(False)
+        name, value = self.names[number], self._values[number]
         if step.kind == "local" and step.key != "model":
             self.names[number] = step.key
             return
-        operands = [step.start] * (step.start is not None) + ([step.key.step] if type(step.key) is Result else [])
         key = self._values[step.key.step] if type(step.key) is Result else step.key
         start = None if step.start is None else self._values[step.start]
-        is_fixed = all(self.pinned[operand] for operand in operands if operand is not None)
+        is_fixed = all(self.pinned[operand] for operand in _operands(step))
         is_fixed = is_fixed and not isinstance(start, weakref.ref)  # Pinning would keep the object alive.
         is_fixed = is_fixed and not (isinstance(value, (*ATOMS, Tensor)) and self._keeps_changing(number))
         if is_fixed and self._witnesses.cover(step.kind, start, key, value):
@@ -167,14 +177,13 @@ class WarmCheck:
             self.require(f"{name} is {self.constant(value)}")
             self.pinned[fact.step] = True
 
-    def _add_tensors(self) -> None:
-        """Checks the tensors that are not pinned, and that those which were distinct objects still are."""
+    def _add_identities(self) -> None:
+        """Checks that the tensors which were distinct objects still are, and that no transform is active."""
         tensors = [self._values[fact.step] for fact in self._other_tensors]
         names = [self.names[fact.step] for fact in self._other_tensors]
         if not tensors:
             self.require(f"not {self.constant(private.active_transform)}()")
             return
-        self._check_tensors(tensors, [fact.freedom for fact in self._other_tensors], ", ".join(names))
         self.require(f"{self.constant(torch.autograd.forward_ad)}._current_level < 0")
         distinct = {id(tensor): name for tensor, name in zip(tensors, names, strict=True)}
         unpinned = [name for key, name in distinct.items() if key not in self._pinned_tensors]
@@ -184,7 +193,12 @@ class WarmCheck:
             self.require(f"id({name}) not in {self.constant(frozenset(self._pinned_tensors))}")
 
     def _check_tensors(self, tensors: Sequence[Tensor], freedoms: Sequence[Freedom], arguments: str) -> None:
+        shapes = {number: tensor.shape for number, tensor in enumerate(tensors) if not any(freedoms[number][0])}
+
         def observe(*tensors: Tensor) -> Any:
+            for number, shape in shapes.items():  # The usual difference, and far quicker to see.
+                if tensors[number].shape != shape:
+                    return None
             return [*map(describe_tensor, tensors, freedoms)]
 
         def checker(*tensors: Tensor) -> Callable[..., bool]:
@@ -213,6 +227,19 @@ class WarmCheck:
             return bool(is_same)
 
         self.require(f"{quick}({arguments}) or {self.constant(renew)}({arguments})")
+
+
+def _operands(step: Step) -> list[int]:
+    return ([] if step.start is None else [step.start]) + ([step.key.step] if type(step.key) is Result else [])
+
+
+def _argument_steps(steps: Sequence[Step]) -> set[int]:
+    """Those that start from nothing but `args` and `kwargs`."""
+    found: set[int] = set()
+    for number, step in enumerate(steps):
+        if step.key != "model" if step.kind == "local" else found.issuperset(_operands(step) or [-1]):
+            found.add(number)
+    return found
 
 
 def _is_container(value: Any) -> bool:

@@ -258,8 +258,12 @@ class _Writer:
                 continue
             layout = self.layout(node.meta["val"])
             size = node.meta["val"].numel() * node.meta["val"].element_size()
-            is_large = not isinstance(size, int) or size >= devices.LARGE_BYTES  # A symbolic size may become so.
-            self.lines.append(f"{self.new_name(node)} = allocate{'_large' * is_large}{number}({layout})")
+            large, small = f"allocate_large{number}", f"allocate{number}"
+            if isinstance(size, int):
+                allocate = large if size >= devices.LARGE_BYTES else small
+            else:
+                allocate = f"({large} if {self.render(size)} >= {devices.LARGE_BYTES} else {small})"
+            self.lines.append(f"{self.new_name(node)} = {allocate}({layout})")
         outputs = [self.names[node] for node in part.outputs]
         known = self.addresses_for_writing(overwritten.values())
         pointers = [
