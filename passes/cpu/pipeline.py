@@ -39,7 +39,7 @@ from aicomp.passes.lower.merge_siblings import merge_siblings
 from aicomp.passes.lower.outline_kernels import outline_kernels
 from aicomp.passes.lower.plan_memory import plan_memory
 from aicomp.passes.lower.split_prepare import split_prepare
-from aicomp.passes.registry import Pass, cpu_target_of, upstream
+from aicomp.passes.registry import Pass, cpu_target_of, is_enabled, upstream
 from aicomp.runtime.program import Program
 
 # The passes that lead up to each stage.
@@ -79,7 +79,7 @@ STAGES: dict[str, list[Pass]] = {
 
 
 def assembly(module: ir.Operation) -> str:
-    return machine_code.emit(module, cpu_target_of(module), assembly=True).decode()
+    return machine_code.assembly(module, cpu_target_of(module))
 
 
 def describe(module: ir.Operation) -> Callable[[ir.Operation], Program]:
@@ -96,7 +96,10 @@ def describe(module: ir.Operation) -> Callable[[ir.Operation], Program]:
 
     def finish(lowered: ir.Operation) -> Program:
         shared, own = map(to_size, get_attribute(lowered, "main_bytes"))
-        return program(code=machine_code.emit(lowered, cpu_target_of(lowered)), shared_bytes=shared, thread_bytes=own)
+        target = cpu_target_of(lowered)
+        threads = target.threads if is_enabled(lowered, "parallel-llvm") else 1
+        code, *more = machine_code.object_files(lowered, target, threads)
+        return program(code=code, more_code=tuple(more), shared_bytes=shared, thread_bytes=own)
 
     return finish
 

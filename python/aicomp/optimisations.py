@@ -29,6 +29,7 @@ OPTIMISATIONS = {
     "update-in-place": "writing a result over an intermediate that is no longer needed, or the input that it replaces",
     "share-memory": "reusing the workspace",
     "elide-barriers": "running independent kernels side by side",
+    "parallel-llvm": "making the machine code of a large model on several cores",
 }
 
 

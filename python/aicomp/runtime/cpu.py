@@ -154,7 +154,9 @@ class Executable:
         self._parallel, self._borrow = parallel or _openmp()["parallel"], borrow
         self._has_huge_pages = huge_pages
         names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
-        builder = llvm.JITLibraryBuilder().add_object_img(program.code)
+        builder = llvm.JITLibraryBuilder()
+        for code in (program.code, *program.more_code):
+            builder.add_object_img(code)
         for symbol, function in functions.items():
             builder.import_symbol(symbol, extensions.address_of(function))
         self._library = link(builder, *names)

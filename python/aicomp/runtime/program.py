@@ -51,13 +51,14 @@ class Program:
     kernels: tuple[Kernel, ...]
     launch: Any = None  # Whatever else the target's runtime needs, as JSON data.
     in_place: tuple[int, ...] = ()  # The outputs that may have the address of the input which they update.
+    more_code: tuple[bytes, ...] = ()  # Object files that `code` is linked with. A saved program has none.
 
     def workspace_bytes(self, sizes: tuple[int, ...], threads: int) -> int:
         return int(self.shared_bytes.evaluate(sizes) + threads * self.thread_bytes.evaluate(sizes))
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the code."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "code"}
+        fields = {name: value for name, value in vars(self).items() if name not in ("code", "more_code")}
         sizes = {name: value.to_json() for name, value in fields.items() if isinstance(value, Expr)}
         return {**fields, **sizes, "kernels": [dataclasses.asdict(kernel) for kernel in self.kernels]}
 
