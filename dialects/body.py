@@ -15,7 +15,7 @@ from aicomp.dtypes import DType
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ZERO, Expr, Shape, Variable, expr, symbol
 
-Sources = dict[ir.Value, tuple[int, ir.Operation, int]]  # Each tensor's number, an op that reads it, and as what operand.
+Sources = dict[ir.Value, tuple[int, ir.Operation, int]]  # A tensor's number, and one use as an operand.
 
 
 def create(name: str, type: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:

@@ -15,7 +15,7 @@ def cut_into_pieces(module: ir.Operation, most: int) -> tuple[list[ir.Operation]
     """The module, with less in it, and the new ones; and the functions that one piece may call in another."""
     functions = {op.attributes["sym_name"].value: op for op in operations(module.regions[0].blocks[0])}
     sizes = {name: sum(len(block.operations) for block in op.regions[0]) for name, op in functions.items()}
-    tasks = sorted((name for name in functions if "_task" in name and sizes[name]), key=sizes.get, reverse=True)
+    tasks = sorted((name for name in functions if "_task" in name and sizes[name]), key=lambda name: -sizes[name])
     count = min(most, len(tasks), sum(sizes.values()) // PIECE_OPERATIONS)
     if count < 2:
         return [module], set()

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing
 import sys
 import types
 import weakref
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aicomp
-from aicomp.frontend import snapshot, weights
+from aicomp.frontend import pages, snapshot, weights
 from aicomp.frontend.launch import Launcher
 
 
@@ -76,6 +77,45 @@ def test_write_through_an_earlier_alias(same, alias):
         fast(x), fast(x)
         array += 1
         same(fast(x), model(x))
+
+
+def through_its_address(tensor):
+    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()))
+
+
+needs_pages = pytest.mark.skipif(pages._descriptors() is None, reason="this system does not track writes to pages")
+
+
+@pytest.mark.usefixtures("_either_check")
+@pytest.mark.parametrize("channels", [8, pytest.param(64, marks=needs_pages)])
+def test_one_element_changes_through_an_earlier_address(same, channels):
+    model, x = nn.Conv2d(channels, channels, 3), torch.randn(1, channels, 4, 4)
+    array, first, second = through_its_address(model.weight), aicomp.compile(model), aicomp.compile(model)
+    for place in (len(array) // 2, 5, len(array) // 2 + 1, -5, len(array) // 3):
+        first(x), first(x), second(x), second(x)
+        array[place] += 1
+        same((first(x), second(x)), (F.conv2d(x, torch.tensor(array).view_as(model.weight), model.bias),) * 2)
+
+
+@needs_pages
+def test_protected_weights_can_be_read_into_and_forked(tmp_path):
+    array = through_its_address(weight := torch.zeros(100_000))
+    watch = weights.Watch([weight])
+
+    def child():
+        assert watch.holds([weight])
+        array[50_000] = 1
+        assert not watch.holds([weight])
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join()
+    assert process.exitcode == 0
+    assert watch.holds([weight])
+    (tmp_path / "one").write_bytes(np.float32(1).tobytes())
+    with open(tmp_path / "one", "rb", buffering=0) as file:
+        assert file.readinto(array[60_000:]) == 4
+    assert not watch.holds([weight])
+    assert weights.Watch([weight]).holds([weight])
 
 
 def test_weights_in_a_kept_state_dict_are_watched(same):

@@ -76,7 +76,9 @@ class Launcher:
             # Another thread may be in the middle of a call, and merely reading a weight can count as a change.
             is_free = prepared and (threading.active_count() == 1 or not prepared.watch.is_comparable)
             executable = prepared.executable if prepared and is_free else self._device.load(program)
-            watch, key = Watch(weights), _storages_of(weights)  # Watching a weight may move it.
+            # Scanning the pages of quantised weights could take a good part of the time that a call does.
+            watch = Watch(weights, scans_pages=self._part.sample is None)
+            key = _storages_of(weights)  # Watching a weight may move it.
             addresses = dict(zip(program.prepared_from, watch.addresses, strict=True))
             pointers = [addresses.get(position, 0) for position in range(program.input_count)]
             executable.prepare(self._device.context(), *self._part.example_sizes, *pointers)

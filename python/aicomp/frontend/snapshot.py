@@ -9,7 +9,7 @@ on an interpreter where they do not, each method declines, and the caller reads 
 
 import ctypes
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -34,6 +34,7 @@ class Snapshot:
 
     def __init__(self, trust_layout: bool = False) -> None:
         self._words: dict[int, int] = {}
+        self._triples = array("Q")
         self._kept: list[object] = []
         self._covers_dicts, self._covers_tensors = (True, True) if trust_layout else _experiment()
 
@@ -57,6 +58,12 @@ class Snapshot:
         self._words[ctypes.addressof(number)] = value % (1 << 8 * WORD)
         return True
 
+    def add_copies(self, copies: Sequence[tuple[int, ctypes.Array[ctypes.c_char]]]) -> None:
+        """That each address holds what its copy does. They are compared last, once the words have held."""
+        self._kept.append(copies)
+        for address, copy in copies:
+            self._triples.extend((address, ctypes.addressof(copy), len(copy)))
+
     def add_tensor(self, tensor: Tensor) -> bool:
         """Its type, sizes, strides and address, and whether it is copy-on-write. Not `requires_grad`."""
         fields, storage, handle = private.native_addresses(tensor)
@@ -69,7 +76,7 @@ class Snapshot:
     def checker(self) -> Callable[[], int]:
         """A function that is true while nothing that was added has changed. It needs the snapshot kept alive."""
         pairs = array("Q", [number for pair in self._words.items() for number in pair])
-        return partial(comparison(), pairs.tobytes() + bytes(WORD))
+        return partial(comparison(), pairs.tobytes() + bytes(WORD) + self._triples.tobytes() + bytes(WORD))
 
     def _add(self, owner: object, address: int, count: int) -> bool:
         self._kept.append(owner)

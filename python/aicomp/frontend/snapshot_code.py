@@ -1,4 +1,4 @@
-"""The native code behind snapshots: a loop that compares words, and a watcher that counts changes to dictionaries."""
+"""The native code behind snapshots: loops that compare memory, and a watcher that counts changes to dictionaries."""
 
 import ctypes
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def counter_of(table: dict[Any, Any]) -> int | None:
 
 @cache
 def comparison() -> Callable[[bytes], int]:
-    """Whether (address, word) pairs, which end with a zero, all hold."""
+    """Whether (address, word) pairs all hold, and then (address, address of a copy, size) triples. Zeros end both."""
     # Called like this it keeps the interpreter's lock, so no other thread changes the objects meanwhile.
     native = ctypes.PYFUNCTYPE(ctypes.c_int)(_library()["unchanged"])
     native.argtypes = None  # type: ignore[assignment]
@@ -60,29 +60,47 @@ def _library() -> Any:
 
 def _write_comparison(module: ir.Module) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(_INT, [_WORDS]), "unchanged")
-    start, loop, compare, same, different = (function.append_basic_block() for _ in range(5))
-    builder = ir.IRBuilder(start)
+    builder = ir.IRBuilder(function.append_basic_block())
+    compare = _c_function(builder, ctypes.CDLL(None).memcmp, ir.FunctionType(_INT, [_WORD] * 3))
+
+    def word_differs(address: ir.Value, word: ir.Value) -> ir.Value:
+        return builder.icmp_unsigned("!=", builder.load(builder.inttoptr(address, _WORDS)), word)
+
+    def copy_differs(*triple: ir.Value) -> ir.Value:
+        return builder.icmp_unsigned("!=", builder.call(compare, triple), _INT(0))
+
+    _write_loop(builder, _write_loop(builder, function.args[0], 2, word_differs), 3, copy_differs)
+    builder.ret(_INT(1))
+    return function
+
+
+def _write_loop(builder: ir.IRBuilder, first: ir.Value, words: int, differs: Callable[..., ir.Value]) -> ir.Value:
+    """Returns 0 at the first record of that many words that differs. Gives the address after the closing zero."""
+    start, (loop, compare, different, done) = builder.block, (builder.append_basic_block() for _ in range(4))
     builder.branch(loop)
     builder.position_at_end(loop)
-    pair = builder.phi(_WORDS)
-    address = builder.load(pair)
-    builder.cbranch(builder.icmp_unsigned("==", address, _WORD(0)), same, compare)
+    record = builder.phi(_WORDS)
+    address = builder.load(record)
+    builder.cbranch(builder.icmp_unsigned("==", address, _WORD(0)), done, compare)
     builder.position_at_end(compare)
-    now, before = builder.load(builder.inttoptr(address, _WORDS)), builder.load(builder.gep(pair, [_WORD(1)]))
-    pair.add_incoming(function.args[0], start)
-    pair.add_incoming(builder.gep(pair, [_WORD(2)]), compare)
-    builder.cbranch(builder.icmp_unsigned("==", now, before), loop, different)
-    ir.IRBuilder(same).ret(_INT(1))
+    rest = [builder.load(builder.gep(record, [_WORD(place)])) for place in range(1, words)]
+    record.add_incoming(first, start)
+    record.add_incoming(builder.gep(record, [_WORD(words)]), compare)
+    builder.cbranch(differs(address, *rest), different, loop)
     ir.IRBuilder(different).ret(_INT(0))
-    return function
+    builder.position_at_end(done)
+    return builder.gep(record, [_WORD(1)])
+
+
+def _c_function(builder: ir.IRBuilder, function: Any, signature: ir.FunctionType) -> ir.Value:
+    return builder.inttoptr(_WORD(ctypes.cast(function, ctypes.c_void_p).value), signature.as_pointer())
 
 
 def _write_watcher(module: ir.Module) -> ir.Function:
     """Python calls it before each change, even if an attribute only gets the value that it has."""
     function = ir.Function(module, ir.FunctionType(_INT, [_INT, _WORD, _WORDS, _WORD]), "count_change")
     builder, (event, table, key, value) = ir.IRBuilder(function.append_basic_block()), function.args
-    look_up = ir.FunctionType(_WORD, [_WORD, _WORDS]).as_pointer()
-    look_up = builder.inttoptr(_WORD(ctypes.cast(ctypes.pythonapi.PyDict_GetItem, ctypes.c_void_p).value), look_up)
+    look_up = _c_function(builder, ctypes.pythonapi.PyDict_GetItem, ir.FunctionType(_WORD, [_WORD, _WORDS]))
     with builder.if_then(builder.icmp_unsigned("==", event, _INT(_MODIFIED))):
         kind = builder.load(builder.gep(key, [_WORD(TYPE_WORD)]))
         with builder.if_then(builder.icmp_unsigned("==", kind, _WORD(id(str)))):  # Its hash runs no Python.

@@ -81,6 +81,10 @@ class Variant:
         is_pinned &= all(watch and watch.is_complete for watch in watches)
         if is_pinned and are_held:
             callee = check.constant(entry)
+            for writes in [watch.raw_writes for watch in watches if watch]:
+                check.snapshot.add_copies(writes.copies)
+                if writes.pages:
+                    check.require(f"{check.constant(writes.spare_pages)}()")
         else:
             callee = f"{check.constant(entries)}(({''.join(f'{check.names[step]}, ' for step in recipe.weights)}))"
         note = f"{check.constant(self._journal)}.latest = {check.constant((self.code.report,))}"

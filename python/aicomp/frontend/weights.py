@@ -2,8 +2,8 @@
 
 A weight is marked copy-on-write, which costs nothing and lasts until PyTorch next writes to it, whether by an
 operator, through `.data` or by handing out its address. Memory that something else can write to, such as a NumPy
-array's, is compared with a copy instead. An address that was handed out before the marking leaves no trace, so the two
-ends of each weight are compared as well.
+array's, is compared with a copy instead. An address that was handed out before the marking leaves no trace, so the
+system is asked to note writes to the weight's pages too, and what lies outside whole pages is compared with a copy.
 """
 
 import ctypes
@@ -18,12 +18,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aicomp.frontend import private
-from aicomp.frontend.snapshot import Snapshot
-from aicomp.frontend.snapshot_code import WORD
+from aicomp.frontend import pages, private
+from aicomp.frontend.raw_writes import RawWrites
 
-_compare = ctypes.CDLL(None).memcmp
-_compare.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
 _advise = ctypes.CDLL(None).madvise
 _advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _PAGE_OUT = 21  # MADV_PAGEOUT, which the mmap module lacks.
@@ -66,7 +63,8 @@ def _find_aliases(tensors: Sequence[Tensor]) -> None:
 def _mark(tensor: Tensor) -> int | None:
     """The number of the tensor's mark, or None if a write could go unseen."""
     with _Marks.lock:
-        if (mark := _mark_of(tensor)) is not None:
+        protected = _pages_of(tensor)
+        if (mark := _mark_of(tensor)) is not None and not (protected and protected.are_written()):
             return mark
         if _is_shared(tensor):
             return None
@@ -77,7 +75,18 @@ def _mark(tensor: Tensor) -> int | None:
             storage = _move_to_own_memory(tensor)
         _Marks.count += 1
         vars(storage).setdefault("_aicomp_mark", ctypes.c_int64()).value = _Marks.count
-        return _Marks.count if private.mark_copy_on_write(tensor) else None
+        if not private.mark_copy_on_write(tensor):
+            return None
+        if tensor.is_cpu:
+            if protected:
+                protected.release()
+            start = private.read_address(tensor) - int(tensor.storage_offset()) * tensor.element_size()
+            vars(storage)["_aicomp_pages"] = pages.protect(start, storage.nbytes())
+        return _Marks.count
+
+
+def _pages_of(tensor: Tensor) -> pages.Pages | None:
+    return getattr(tensor.untyped_storage(), "_aicomp_pages", None)
 
 
 def _move_to_own_memory(tensor: Tensor) -> torch.UntypedStorage:
@@ -121,16 +130,13 @@ def span_bytes(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def _ends_of(tensor: Tensor) -> list[ctypes.c_int64]:
-    """Its first and last words."""
-    start, size = private.read_address(tensor), span_bytes(tensor)
-    return [*map(ctypes.c_int64.from_address, {start, start + size - WORD})] if tensor.is_cpu and size >= WORD else []
-
-
 class Watch:
-    """The state of some weights at one moment. It does not keep them alive."""
+    """The state of some weights at one moment. It does not keep them alive.
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    Without `scans_pages`, it sees a write through an old address only near the ends of a large weight.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], scans_pages: bool = True) -> None:
         _find_aliases(tensors)
         self._marks = [_mark(tensor) for tensor in tensors]
         self._count = -1
@@ -140,34 +146,26 @@ class Watch:
             for tensor, mark in zip(tensors, self._marks, strict=True)
             if mark
         ]
-        ends = [end for tensor, mark in zip(tensors, self._marks, strict=True) if mark for end in _ends_of(tensor)]
-        self.marks += (samples := [(end, end.value) for end in ends])
-        snapshot = Snapshot(trust_layout=True)  # These words are in no object.
-        for end, value in samples:
-            snapshot.add_number(end, value)
-        self._have_same_ends = snapshot.checker()
         self.addresses = [*map(private.read_address, tensors)]
         self._unmarked = [position for position, mark in enumerate(self._marks) if mark is None]
         self._shared = [position for position in self._unmarked if _is_shared(tensors[position])]
-        self._copies = [
-            (self.addresses[position], ctypes.string_at(self.addresses[position], span_bytes(tensors[position])))
-            for position in self._unmarked
-            if tensors[position].is_cpu
-        ]
+        #: Whether `holds` can ever be true.
+        self.is_comparable = all(tensors[position].is_cpu for position in self._unmarked)
+        self.raw_writes = RawWrites()
+        for tensor, address, mark in zip(tensors, self.addresses, self._marks, strict=True):
+            if tensor.is_cpu and mark:
+                self.raw_writes.watch(address, span_bytes(tensor), _pages_of(tensor) if scans_pages else None)
+            elif tensor.is_cpu:
+                self.raw_writes.copy(address, span_bytes(tensor))
 
     @property
     def is_complete(self) -> bool:
         """Whether every weight is marked."""
         return not self._unmarked
 
-    @property
-    def is_comparable(self) -> bool:
-        """Whether `holds` can ever be true."""
-        return len(self._copies) == len(self._unmarked)
-
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these tensors, of the same sizes and strides as before, hold the same values."""
-        if [*map(private.read_address, tensors)] != self.addresses or not self._have_same_ends():
+        if [*map(private.read_address, tensors)] != self.addresses or not self.raw_writes.are_absent():
             return False
         if self._count == _Marks.count and all(map(private.is_copy_on_write, tensors)):
             return True
@@ -179,4 +177,4 @@ class Watch:
             return True
         if self._shared and not _is_shared(tensors[self._shared[0]]):
             return False  # It may be possible to mark it now.
-        return self.is_comparable and not any(_compare(address, copy, len(copy)) for address, copy in self._copies)
+        return self.is_comparable
