@@ -4,6 +4,7 @@ import ctypes
 import gc
 import multiprocessing
 import sys
+import threading
 import types
 import weakref
 
@@ -335,3 +336,21 @@ def test_inductors_freezing_leaves_weights_as_weights(same):
         model.weight.data = model.weight * 2
         same(fast(x), model(x))
     assert aicomp.explain(fast).compilations == 1
+
+
+def test_a_model_that_adds_hooks_in_its_first_call_is_one_graph_afterwards(same):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.lock, self.is_ready = nn.Linear(4, 4), threading.Lock(), False
+
+        def forward(self, x):
+            if not self.is_ready:
+                with self.lock:
+                    self.layer.register_forward_hook(negate)
+                    self.is_ready = True
+            return self.layer(x).sin()
+
+    fast, x = aicomp.compile(model := Model().eval()), torch.randn(2, 4)
+    same([fast(x) for _ in range(3)], [model(x)] * 3)
+    assert not aicomp.explain(fast).fallbacks

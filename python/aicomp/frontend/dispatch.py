@@ -35,6 +35,7 @@ class Dispatcher:
         self.examples: list[Example] = []  # The arguments of the calls that made variants, for `aicomp.save`.
         self._variants: list[Variant] = []
         self._in_frames: dict[Any, Sequence[Fallback]] = {}  # Kinds of call, and why they are not one graph.
+        self._set_up: set[Any] = set()  # The kinds that have had a second chance.
         self._frames: Any = None
         self._is_new = True
         self._inputs_overlap = self._expects_gradients = False
@@ -139,13 +140,18 @@ class Dispatcher:
         return graph(*inputs) if self.options.fallback else self._run_in_frames((graph, tuple(inputs), {}), ())
 
     def _run_first_in_frames(self, frame: Frame, fallback: Fallback | None, may_be_users: bool) -> Any:
-        notes, kind = [fallback] if fallback else [], self._kind_of(frame)
+        notes, kind, hooks = [fallback] if fallback else [], self._kind_of(frame), _hook_count(self.model)
         if may_be_users:
             result = self._run_model(frame, notes)  # If the fault is the caller's, this raises the usual error.
         if fallback and not self.options.fallback:
             raise refuse(fallback)
         self._in_frames[kind] = notes
-        return result if may_be_users else self._run_in_frames(frame, notes)
+        result = result if may_be_users else self._run_in_frames(frame, notes)
+        if fallback and kind not in self._set_up and _hook_count(self.model) > hooks:
+            # It has set itself up, as transformers does for `output_hidden_states`, and may be one graph from now on.
+            self._set_up.add(kind)
+            self._in_frames.pop(kind, None)
+        return result
 
     def _run_in_frames(self, frame: Frame, notes: Sequence[Fallback]) -> Any:
         from aicomp.frontend.backend import FrameRunner
@@ -191,6 +197,11 @@ class Dispatcher:
 def _has_lazy_layers(model: Any) -> bool:
     owner = getattr(model, "__self__", model)
     return isinstance(owner, nn.Module) and any(map(nn.parameter.is_lazy, (*owner.parameters(), *owner.buffers())))
+
+
+def _hook_count(model: Any) -> int:
+    layers = owner.modules() if isinstance(owner := getattr(model, "__self__", model), nn.Module) else ()
+    return sum(len(getattr(layer, table)) for layer in layers for table in private.HOOK_TABLES)
 
 
 def _name_of(model: Any) -> str:
