@@ -136,7 +136,7 @@ def capture(frame: dict[str, Any], histories: Sequence[History], is_weight: Call
             module.graph.erase_node(inputs[position])
         return call
 
-    function, work = _new_call(), Work()
+    function, work = _new_call(), Work(is_whole_call=True)
     code, scope, sizes = function.__code__, function.__globals__, work.sizes[pgo.CodeId.make(function.__code__)]
     for history in histories:
         for name, entry in history.items():

@@ -20,6 +20,7 @@ class Work:
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # In force while a frame is traced.
     on_error: Callable[[str], None] | None = None  # Hears of the frames that cannot be traced.
     sizes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))  # Those seen, for each function.
+    is_whole_call: bool = False  # Its bytecode will run outside Dynamo's dispatch.
 
 
 _AS_BACKEND = Work()  # Under `torch.compile`, whose settings, record of sizes and logs stay the user's.
@@ -33,6 +34,10 @@ def working(work: Work | None) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def is_whole_call() -> bool:
+    return (work := _current.get()) is not None and work.is_whole_call
 
 
 def corrects(owner: Any, name: str, may_be_missing: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
