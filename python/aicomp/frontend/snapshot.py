@@ -76,7 +76,9 @@ class Snapshot:
     def checker(self) -> Callable[[], int]:
         """A function that is true while nothing that was added has changed. It needs the snapshot kept alive."""
         pairs = array("Q", [number for pair in self._words.items() for number in pair])
-        return partial(comparison(), pairs.tobytes() + bytes(WORD) + self._triples.tobytes() + bytes(WORD))
+        # The interpreter's lock stops other threads from changing objects meanwhile. Copies alone may take long.
+        compare = comparison(keeps_lock=bool(pairs))
+        return partial(compare, pairs.tobytes() + bytes(WORD) + self._triples.tobytes() + bytes(WORD))
 
     def _add(self, owner: object, address: int, count: int) -> bool:
         self._kept.append(owner)

@@ -30,10 +30,9 @@ def counter_of(table: dict[Any, Any]) -> int | None:
 
 
 @cache
-def comparison() -> Callable[[bytes], int]:
+def comparison(keeps_lock: bool) -> Callable[[bytes], int]:
     """Whether (address, word) pairs all hold, and then (address, address of a copy, size) triples. Zeros end both."""
-    # Called like this it keeps the interpreter's lock, so no other thread changes the objects meanwhile.
-    native = ctypes.PYFUNCTYPE(ctypes.c_int)(_library()["unchanged"])
+    native = (ctypes.PYFUNCTYPE if keeps_lock else ctypes.CFUNCTYPE)(ctypes.c_int)(_library()["unchanged"])
     native.argtypes = None  # type: ignore[assignment]
     return native
 
