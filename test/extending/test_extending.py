@@ -89,10 +89,10 @@ def test_other_types_run_as_before_and_a_failure_is_an_error(with_ramp):
 
 
 def test_a_saved_model_is_given_the_library(with_ramp, libraries, tmp_path):
-    fast, x = aicomp.compile(twice), torch.randn(3, 5)
+    fast, x = aicomp.compile(twice), torch.linspace(-1, 9, 15).view(3, 5)  # No result is near zero.
     fast(x)
     aicomp.save(fast, tmp_path / "m")
-    np.testing.assert_allclose(aicomp.load(tmp_path / "m", libraries=libraries)(x)[1], twice(x)[1], atol=1e-4)
+    np.testing.assert_allclose(aicomp.load(tmp_path / "m", libraries=libraries)(x)[1], twice(x)[1], rtol=1e-5)
     with pytest.raises(aicomp.LoadError, match=r"calls the function ramp.*libraries="):
         aicomp.load(tmp_path / "m")
 
