@@ -218,8 +218,9 @@ def _structured(name: str, inputs: list[ir.Value], output: ir.Value, attributes:
 
 def _scaffolding(value: ir.Value) -> list[ir.Operation]:
     """The operations that make an empty or filled tensor."""
-    if (op := _maker(value)) is None or op.name in ("linalg.generic", "scf.execute_region"):
+    if not isinstance(value, ir.OpResult) or value.owner.name in ("linalg.generic", "scf.execute_region"):
         return []
+    op = value.owner.operation
     return [part for operand in op.operands for part in _scaffolding(operand)] + [op]
 
 
@@ -227,17 +228,15 @@ def _parts(generic: ir.Operation) -> list[ir.Operation]:
     *inputs, output = generic.operands
     parts: list[ir.Operation] = []
     for value in inputs:
-        if (op := _maker(value)) is None:
-            continue
-        if (name := op.name) == "tensor.empty":
+        if _is_in_registers(value):
+            parts += _parts(value.owner.operation)
+        elif _made_by(value, "tensor.empty"):
             parts += _scaffolding(value)
-        elif name == "linalg.generic" and IN_REGISTERS in op.attributes:
-            parts += _parts(op)
     return [*parts, *_scaffolding(output), generic]
 
 
-def _maker(value: ir.Value) -> ir.Operation | None:
-    return value.owner.operation if isinstance(value, ir.OpResult) else None
+def _is_in_registers(value: ir.Value) -> bool:
+    return _made_by(value, "linalg.generic") and IN_REGISTERS in value.owner.attributes
 
 
 def _made_by(value: ir.Value, name: str) -> bool:
@@ -262,7 +261,7 @@ def _read_generic(op: ir.Operation, sources: Sources) -> tuple[Scalar, Reduction
     extents: Shape = tuple(found[number] for number in range(maps[-1].rank))
     reader, reduction = BodyReader(sources, loop_index(extents)), None
     for number, (operand, argument) in enumerate(zip(operands[:-1], block.arguments, strict=False)):
-        if _made_by(operand, "linalg.generic") and IN_REGISTERS in operand.owner.attributes:
+        if _is_in_registers(operand):
             reader.known[argument], reduction = _read_generic(operand.owner.operation, sources)
         elif not _made_by(operand, "tensor.empty"):
             reader.known[argument] = reader.load(op, number, maps[number].over(extents))

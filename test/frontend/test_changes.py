@@ -30,6 +30,10 @@ def convolution():
     return nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3)).eval()
 
 
+def through_its_address(tensor):
+    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()))
+
+
 def doubled(model):
     return {name: value * 2 for name, value in model.state_dict().items()}
 
@@ -70,7 +74,7 @@ def test_write_through_an_earlier_alias(same, alias):
     if alias == "from_numpy":
         weight.data = torch.from_numpy(array := np.ones((2, 2, 3, 3), np.float32))
     elif alias == "address":
-        array = np.ctypeslib.as_array((ctypes.c_float * weight.numel()).from_address(weight.data_ptr()))
+        array = through_its_address(weight)
     else:
         array = weight.detach().numpy() if alias == "numpy" else np.from_dlpack(weight.detach())
     fast = aicomp.compile(model, fallback=False)
@@ -78,10 +82,6 @@ def test_write_through_an_earlier_alias(same, alias):
         fast(x), fast(x)
         array += 1
         same(fast(x), model(x))
-
-
-def through_its_address(tensor):
-    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()))
 
 
 needs_pages = pytest.mark.skipif(pages._descriptors() is None, reason="this system does not track writes to pages")

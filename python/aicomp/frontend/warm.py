@@ -121,7 +121,7 @@ class WarmCheck:
 
     def _add_step(self, number: int, step: Step) -> None:
         name, value = self.names[number], self._values[number]
-        if step.kind == "local" and step.key != "model":
+        if _is_argument(step):
             self.names[number] = step.key
             return
         key = self._values[step.key.step] if type(step.key) is Result else step.key
@@ -229,6 +229,10 @@ class WarmCheck:
         self.require(f"{quick}({arguments}) or {self.constant(renew)}({arguments})")
 
 
+def _is_argument(step: Step) -> bool:
+    return step.kind == "local" and step.key != "model"
+
+
 def _operands(step: Step) -> list[int]:
     return ([] if step.start is None else [step.start]) + ([step.key.step] if type(step.key) is Result else [])
 
@@ -237,7 +241,8 @@ def _argument_steps(steps: Sequence[Step]) -> set[int]:
     """Those that start from nothing but `args` and `kwargs`."""
     found: set[int] = set()
     for number, step in enumerate(steps):
-        if step.key != "model" if step.kind == "local" else found.issuperset(_operands(step) or [-1]):
+        operands = _operands(step)
+        if _is_argument(step) or (operands and found.issuperset(operands)):
             found.add(number)
     return found
 
