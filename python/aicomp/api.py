@@ -28,6 +28,7 @@ def compile(
     group_size: int | str | None = None,
     activations: str | None = None,
     calibration: Iterable[Any] | None = None,
+    trust_addresses: bool | None = None,
 ) -> Any:
     """A module or function that acts like `model`, and is compiled when it is first called.
 
@@ -45,8 +46,12 @@ def compile(
         activations: "int8", to multiply in integers. It implies int8 weights.
         calibration: Sample inputs, each a tensor, a tuple of arguments or a dictionary of them. They fix the range of
             each activation, which is otherwise found at each call.
+        trust_addresses: A promise that nothing writes to a weight through a raw address from before the latest call,
+            which spares calls the search for such writes. It is the default only with `weights` or `activations`.
     """
-    options = Options.checked(fallback, target, disable, tune, schedule, weights, group_size, activations)
+    options = Options.checked(
+        fallback, target, disable, tune, schedule, weights, group_size, activations, trust_addresses=trust_addresses
+    )
     source: Any = unpacked(model)
     if isinstance(source, str | os.PathLike):
         if importlib.util.find_spec("onnx") is None:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aicomp
-from aicomp.frontend import pages, snapshot, weights
+from aicomp.frontend import checksums, pages, snapshot, weights
 from aicomp.frontend.launch import Launcher
 
 
@@ -88,14 +88,42 @@ needs_pages = pytest.mark.skipif(pages._descriptors() is None, reason="this syst
 
 
 @pytest.mark.usefixtures("_either_check")
-@pytest.mark.parametrize("channels", [8, pytest.param(64, marks=needs_pages)])
-def test_one_element_changes_through_an_earlier_address(same, channels):
+@pytest.mark.parametrize(("channels", "in_sandbox"), [(8, False), (64, False), (64, True), (200, True)])
+def test_one_element_changes_through_an_earlier_address(same, channels, in_sandbox, monkeypatch):
+    if in_sandbox:
+        monkeypatch.setattr(pages, "_descriptors", lambda: None)
     model, x = nn.Conv2d(channels, channels, 3), torch.randn(1, channels, 4, 4)
     array, first, second = through_its_address(model.weight), aicomp.compile(model), aicomp.compile(model)
     for place in (len(array) // 2, 5, len(array) // 2 + 1, -5, len(array) // 3):
         first(x), first(x), second(x), second(x)
         array[place] += 1
         same((first(x), second(x)), (F.conv2d(x, torch.tensor(array).view_as(model.weight), model.bias),) * 2)
+
+
+@pytest.mark.parametrize("count", [4096, 5000, 30_000, 300_001])
+def test_every_part_of_shared_memory_is_watched(count):
+    array = np.arange(count, dtype=np.float32)
+    watch = weights.Watch([weight := torch.from_numpy(array)])
+    for place in [*range(0, count - 1, 509), count - 2]:
+        for holds in (False, True):  # Two neighbours change places, and back.
+            array[[place, place + 1]] = array[[place + 1, place]]
+            assert watch.holds([weight]) == holds
+
+
+def test_trusted_addresses_spare_the_checksums_but_not_shared_memory(same, monkeypatch):
+    monkeypatch.setattr(pages, "_descriptors", lambda: None)
+    model, x, sums = nn.Conv2d(64, 64, 3), torch.randn(1, 64, 4, 4), []
+    compute = checksums.Checksums._compute
+    monkeypatch.setattr(checksums.Checksums, "_compute", lambda self: sums.append(None) or compute(self))
+    fast = aicomp.compile(model, trust_addresses=True)
+    for _ in range(2):
+        model.weight.data.mul_(2)
+        same((fast(x), fast(x)), (model(x),) * 2)
+    assert not sums
+    array = model.weight.detach().numpy()
+    fast(x), fast(x)
+    array[32] += 1
+    same(fast(x), model(x))
 
 
 @needs_pages

@@ -30,6 +30,7 @@ class CompiledPart:
     disable: tuple[str, ...]
     schedule: dict[str, Any]  # The decisions that were tuned or replayed.
     sample: Sample | None = None  # If it is quantised.
+    trust_addresses: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,7 @@ class Launcher:
             # Another thread may be in the middle of a call, and merely reading a weight can count as a change.
             is_free = prepared and (threading.active_count() == 1 or not prepared.watch.is_comparable)
             executable = prepared.executable if prepared and is_free else self._device.load(program)
-            # Scanning the pages of quantised weights could take a good part of the time that a call does.
-            watch = Watch(weights, scans_pages=self._part.sample is None)
+            watch = Watch(weights, self._part.trust_addresses)
             key = _storages_of(weights)  # Watching a weight may move it.
             addresses = dict(zip(program.prepared_from, watch.addresses, strict=True))
             pointers = [addresses.get(position, 0) for position in range(program.input_count)]

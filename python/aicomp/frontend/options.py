@@ -25,6 +25,7 @@ class Options:
     tune: float = 0  # Seconds for each graph.
     schedule: str | None = None  # As JSON.
     quantisation: Quantisation | None = None
+    trust_addresses: bool = False
 
     @classmethod
     def checked(
@@ -38,11 +39,14 @@ class Options:
         group_size: int | str | None = None,
         activations: str | None = None,
         calibration: None = None,
+        trust_addresses: bool | None = None,
     ) -> "Options":
         if calibration is not None:
             raise ValueError("calibration has to run the model, which only aicomp.compile is given")
         if not isinstance(fallback, bool):
             raise TypeError(f"fallback must be True or False, not {fallback!r}")
+        if not isinstance(trust_addresses, bool | None):
+            raise TypeError(f"trust_addresses must be True, False or None, not {trust_addresses!r}")
         if target is not None:
             if not isinstance(target, str):
                 raise TypeError(f"target must be a string such as 'cpu' or 'cuda:sm_90a', not {target!r}")
@@ -53,7 +57,9 @@ class Options:
             raise ValueError("tune searches for a schedule and schedule replays one: give only one of them")
         text = None if schedule is None else _schedule_text(schedule)
         quantisation = Quantisation.checked(weights, group_size, activations)
-        return cls(fallback, target, tuple(sorted(names)), _seconds(tune), text, quantisation)
+        if trust_addresses is None:  # Reading the wide weights at each call would undo what narrow ones gain.
+            trust_addresses = quantisation is not None
+        return cls(fallback, target, tuple(sorted(names)), _seconds(tune), text, quantisation, trust_addresses)
 
     @property
     def uncalibrated(self) -> "Options":

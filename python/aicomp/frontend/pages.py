@@ -16,7 +16,7 @@ import weakref
 from contextlib import suppress
 from functools import cache
 
-LEAST_PAGES = 4  # Fewer are quicker to compare with a copy.
+_LEAST_PAGES = 4  # Fewer are quicker to compare with a copy.
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}  # The system call.
 # From linux/userfaultfd.h and linux/fs.h.
 _API, _REGISTER, _UNREGISTER, _PROTECT, _SCAN = 0xC018AA3F, 0xC020AA00, 0x8010AA01, 0xC018AA06, 0xC0606610
@@ -79,11 +79,17 @@ class Pages:
 _protected: weakref.WeakSet[Pages] = weakref.WeakSet()
 
 
+def within(address: int, size: int) -> tuple[int, int]:
+    """The start and the end of the whole pages in some memory. If they are too few, both are its end."""
+    start, end = address + -address % mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    return (start, end) if end - start >= _LEAST_PAGES * mmap.PAGESIZE else (address + size, address + size)
+
+
 def protect(address: int, size: int) -> Pages | None:
     """None if the memory is small, or the system cannot."""
-    start, end = address + -address % mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    start, end = within(address, size)
     with suppress(OSError):
-        return Pages(start, end) if end - start >= LEAST_PAGES * mmap.PAGESIZE else None
+        return Pages(start, end) if end > start else None
     return None
 
 

@@ -1,50 +1,60 @@
-"""Finds writes to memory that went past PyTorch: by the system's record of written pages, or else by a copy."""
+"""Finds writes to memory that went past PyTorch.
+
+Whole pages are watched by the system where it can, and else by checksums. The rest is compared with a copy.
+"""
 
 import ctypes
-import mmap
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import NamedTuple
 
-from aicomp.frontend import pages
+from aicomp.frontend import checksums, pages
 from aicomp.frontend.snapshot import Snapshot
-from aicomp.frontend.snapshot_code import WORD
+
+
+class Span(NamedTuple):
+    address: int
+    size: int
+    protected: pages.Pages | None = None
+    is_trusted: bool = False  # Its whole pages need no watching.
 
 
 class RawWrites:
     """The memory must still be there whenever it is asked."""
 
-    def __init__(self) -> None:
-        self.pages: list[pages.Pages] = []
+    def __init__(self, spans: Iterable[Span]) -> None:
         self.copies: list[tuple[int, ctypes.Array[ctypes.c_char]]] = []  # Each with its original's address.
-        self._faults = -1
+        self._protected: list[pages.Pages] = []
+        self._faults, summed = -1, array("Q")
+        for address, size, protected, is_trusted in spans:
+            head, tail = (protected.start, protected.end) if protected else pages.within(address, size)
+            if protected and not is_trusted:
+                self._protected.append(protected)
+            elif not is_trusted:
+                summed.extend(range(head, tail, checksums.PAGE))
+            self._copy(address, min(head, address + size))
+            self._copy(max(tail, address), address + size)
+        self._checksums = checksums.Checksums(summed) if summed else None
 
-    def watch(self, address: int, size: int, protected: pages.Pages | None) -> None:
-        """Of a large block whose pages are not protected, it takes only the two ends: the rest would slow each call."""
-        end = address + size
-        if protected:
-            self.pages.append(protected)
-            head, tail = min(protected.start, end), max(protected.end, address)
-        elif size > (pages.LEAST_PAGES + 2) * mmap.PAGESIZE:
-            head, tail = address + WORD, end - WORD
-        else:
-            head = tail = end
-        self.copy(address, head - address)
-        self.copy(tail, end - tail)
+    def _copy(self, start: int, end: int) -> None:
+        if end > start:
+            ctypes.memmove(copy := (ctypes.c_char * (end - start))(), start, end - start)
+            self.copies.append((start, copy))
 
-    def copy(self, address: int, size: int) -> None:
-        if size > 0:
-            ctypes.memmove(copy := (ctypes.c_char * size)(), address, size)
-            self.copies.append((address, copy))
+    @property
+    def has_pages(self) -> bool:
+        return bool(self._protected or self._checksums)
 
     def are_absent(self) -> bool:
         return self.spare_pages() and bool(self._match_copies())
 
     def spare_pages(self) -> bool:
-        if self.pages and (faults := pages.fault_count()) != self._faults:
-            if any(map(pages.Pages.are_written, self.pages)):
+        if self._protected and (faults := pages.fault_count()) != self._faults:
+            if any(map(pages.Pages.are_written, self._protected)):
                 return False
             self._faults = faults
-        return True
+        return not (self._checksums and self._checksums.are_written())
 
     @cached_property
     def _match_copies(self) -> Callable[[], int]:

@@ -83,7 +83,7 @@ class Variant:
             callee = check.constant(entry)
             for writes in [watch.raw_writes for watch in watches if watch]:
                 check.snapshot.add_copies(writes.copies)
-                if writes.pages:
+                if writes.has_pages:
                     check.require(f"{check.constant(writes.spare_pages)}()")
         else:
             callee = f"{check.constant(entries)}(({''.join(f'{check.names[step]}, ' for step in recipe.weights)}))"

@@ -2,8 +2,8 @@
 
 A weight is marked copy-on-write, which costs nothing and lasts until PyTorch next writes to it, whether by an
 operator, through `.data` or by handing out its address. Memory that something else can write to, such as a NumPy
-array's, is compared with a copy instead. An address that was handed out before the marking leaves no trace, so the
-system is asked to note writes to the weight's pages too, and what lies outside whole pages is compared with a copy.
+array's, cannot be marked, and an address that was handed out before the marking leaves no trace. Writes by
+those ways are left to `raw_writes`.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from aicomp.frontend import pages, private
-from aicomp.frontend.raw_writes import RawWrites
+from aicomp.frontend.raw_writes import RawWrites, Span
 
 _advise = ctypes.CDLL(None).madvise
 _advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -133,10 +133,10 @@ def span_bytes(tensor: Tensor) -> int:
 class Watch:
     """The state of some weights at one moment. It does not keep them alive.
 
-    Without `scans_pages`, it sees a write through an old address only near the ends of a large weight.
+    With `trust_addresses`, it sees a write through an old address only near the ends of a large weight.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], scans_pages: bool = True) -> None:
+    def __init__(self, tensors: Sequence[Tensor], trust_addresses: bool = False) -> None:
         _find_aliases(tensors)
         self._marks = [_mark(tensor) for tensor in tensors]
         self._count = -1
@@ -151,12 +151,11 @@ class Watch:
         self._shared = [position for position in self._unmarked if _is_shared(tensors[position])]
         #: Whether `holds` can ever be true.
         self.is_comparable = all(tensors[position].is_cpu for position in self._unmarked)
-        self.raw_writes = RawWrites()
-        for tensor, address, mark in zip(tensors, self.addresses, self._marks, strict=True):
-            if tensor.is_cpu and mark:
-                self.raw_writes.watch(address, span_bytes(tensor), _pages_of(tensor) if scans_pages else None)
-            elif tensor.is_cpu:
-                self.raw_writes.copy(address, span_bytes(tensor))
+        self.raw_writes = RawWrites(
+            Span(address, span_bytes(tensor), _pages_of(tensor) if mark else None, bool(mark and trust_addresses))
+            for tensor, address, mark in zip(tensors, self.addresses, self._marks, strict=True)
+            if tensor.is_cpu
+        )
 
     @property
     def is_complete(self) -> bool:

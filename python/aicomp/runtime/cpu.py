@@ -108,7 +108,7 @@ def link(builder: Any, *symbols: str) -> Any:
 
 
 @cache
-def _openmp() -> Any:
+def openmp() -> Any:
     return link(llvm.JITLibraryBuilder().add_ir(_OPENMP_ADAPTER), "parallel")
 
 
@@ -151,7 +151,7 @@ class Executable:
         functions: Mapping[str, Any] = extensions.FUNCTIONS,
         huge_pages: bool = True,
     ) -> None:
-        self._parallel, self._borrow = parallel or _openmp()["parallel"], borrow
+        self._parallel, self._borrow = parallel or openmp()["parallel"], borrow
         self._has_huge_pages = huge_pages
         names = ENTRY_POINTS[: 1 + bool(program.prepared_bytes)]
         builder = llvm.JITLibraryBuilder()

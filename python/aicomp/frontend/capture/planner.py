@@ -314,7 +314,8 @@ class _Writer:
         program, schedule = tuned or (codegen.generate(text, target, options.disable, module, replayed), replayed or {})
         is_measured = options.quantisation and isinstance(target, CpuTarget) and self.weights.intersection(part.inputs)
         sample = Sample() if is_measured else None
-        return CompiledPart(program, part.device, hints, text, target, options.disable, schedule, sample)
+        trust = options.trust_addresses
+        return CompiledPart(program, part.device, hints, text, target, options.disable, schedule, sample, trust)
 
     def moved(self, node: fx.Node, device: torch.device) -> str:
         name = self.render(node)
