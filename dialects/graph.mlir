@@ -179,6 +179,19 @@ irdl.dialect @graph {
     irdl.attributes {"tile" = %tile}
   }
 
+  // [rows, inputs] by [groups, inputs, outputs], or by [groups, outputs, inputs] if `transposed`. Group `i` has the rows
+  // from `ends[i - 1]` to `ends[i]`, which is checked at run time. The rows after the last group give zeros.
+  irdl.operation @grouped_matmul {
+    %input = irdl.base "!builtin.tensor"
+    %weights = irdl.base "!builtin.tensor"
+    %ends = irdl.base "!builtin.tensor"
+    %result = irdl.base "!builtin.tensor"
+    %transposed = irdl.any
+    irdl.operands(input: %input, weights: %weights, ends: %ends)
+    irdl.results(result: %result)
+    irdl.attributes {"transposed" = %transposed}
+  }
+
   // The steps of a cell from cells.py. `projected` is [steps, batch, gates * units], the inputs' part of each gate, and
   // `weights` is [blocks, units, gates, 16], for 16 units in each block. `first` has the states to start from. The result
   // holds the hidden state before each step, and then the last states.

@@ -201,6 +201,15 @@ def sparse_matmul(input: Tensor, values: Tensor, columns: Tensor, starts: Tensor
 
 
 @declare
+def grouped_matmul(input: Tensor, weights: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    dtype = _product_dtype(input, weights)
+    fits = (input.rank, weights.rank) == (2, 3) and all(size.is_constant and size != 0 for size in weights.shape)
+    fits = fits and ends.shape == weights.shape[:1] and ends.dtype in (DType.int32, DType.int64)
+    require(fits and input.shape[1] == weights.shape[1 + transposed], f"cannot multiply {input} by {weights} in {ends}")
+    return Tensor((input.shape[0], weights.shape[2 - transposed]), dtype)
+
+
+@declare
 def recurrence(projected: Tensor, weights: Tensor, bias: Tensor, first: Tensor, cell: str) -> Tensor:
     require(cell in CELLS, f"has no cell {cell!r}")
     require_one_dtype(projected, weights, bias, first)

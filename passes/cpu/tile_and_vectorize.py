@@ -12,7 +12,7 @@ a later one; a call's `aicomp.ahead` says how many bytes into it each thread sta
 """
 
 from bisect import bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from mlir import ir
@@ -29,6 +29,7 @@ from aicomp.dialects.types import Buffer, element_type, set_attributes
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.codegen.emitter import Emitter, flat_memref
 from aicomp.passes.cpu.codegen.external_kernels import drop_tensor_declarations, write_external_call
+from aicomp.passes.cpu.codegen.grouped_kernel import GroupedTask
 from aicomp.passes.cpu.codegen.line_kernels import LINE_KERNELS, LineTasks
 from aicomp.passes.cpu.codegen.recurrent_kernel import RecurrentTask
 from aicomp.passes.cpu.codegen.sparse_kernel import SparseTask
@@ -39,6 +40,12 @@ from aicomp.passes.lower.calls import add_arguments, calls_in, entry_points, ker
 from aicomp.passes.lower.kernels import KernelBody
 from aicomp.passes.registry import cpu_target_of, define_pass
 from aicomp.symbolic import Expr, upper_bound
+from aicomp.target import CpuTarget
+
+_PRODUCT_TASKS: dict[str, Callable[[graph.Op, CpuTarget], TaskWriter]] = {
+    "sparse_matmul": SparseTask,
+    "grouped_matmul": GroupedTask,
+}
 
 
 def _flatten(type: ir.Type) -> ir.Type:
@@ -153,7 +160,7 @@ class Lowering:
         self, name: str, body: KernelBody, result: ir.Value, kernel: func.FuncOp
     ) -> tuple[TaskFunction, list[ir.Value]]:
         """The function for a task of one result, and the tensors that it takes."""
-        stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, "sparse_matmul", "recurrence")
+        stages, op = body.stages(result), graph.producer(result, *LINE_KERNELS, *_PRODUCT_TASKS, "recurrence")
         if not stages and not op:
             raise IRError(result.owner.operation, "has no kernel for CPUs")
         read = op.operands if op else [value for stage in stages for value in stage.inputs]
@@ -170,7 +177,7 @@ class Lowering:
             return NestTasks(stages, self.target, self.hints)
         if op.name == "recurrence":
             return RecurrentTask(op, self.target, self.hints)
-        return SparseTask(op, self.target) if op.name == "sparse_matmul" else LineTasks(op, self.target)
+        return _PRODUCT_TASKS.get(op.name, LineTasks)(op, self.target)
 
     def _write(
         self, name: str, writer: TaskWriter, buffers: dict[ir.Value, Buffer], kernel: func.FuncOp

@@ -19,13 +19,14 @@ from aicomp.dtypes import DType
 _INDEXING = {
     *("embedding", "index", "index_select", "gather", "take", "put", "masked_scatter"),
     *("index_put", "index_add", "index_copy", "index_fill", "index_reduce", "scatter", "scatter_add", "scatter_reduce"),
+    *("_grouped_mm", "grouped_mm_fallback"),
 }
 _DIVIDING = {"div", "floor_divide", "remainder", "fmod"}
 _DIVISIONS = ("trunc_divide", "floor_divide", "remainder", "fmod")
 # To give all of their results, these read all of their operands.
 _THOROUGH = {
     *("unary", "binary", "cast", "reshape", "transpose", "concat", "reduce", "scan", "sort", "scatter"),
-    *("matmul", "recurrence", "normalize", "softmax"),
+    *("matmul", "grouped_matmul", "recurrence", "normalize", "softmax"),
 }
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from aicomp.frontend import private
-from aicomp.frontend.capture import bags, control, fakes, recurrences
+from aicomp.frontend.capture import control, fakes, lookups, recurrences
 from aicomp.frontend.capture.recorder import Recorder, UntraceableError
 from aicomp.frontend.capture.stacks import Stacks
 
@@ -98,5 +98,4 @@ class _Interpreter(fx.Interpreter):
             return super().run_node(n)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        is_bag = target is torch.nn.functional.embedding_bag
-        return super().call_function(bags.embedding_bag if is_bag else target, args, kwargs)
+        return super().call_function(lookups.STAND_INS.get(target, target), args, kwargs)

@@ -1,5 +1,6 @@
 """Reading and writing at positions that are data. A position outside its axis makes the call fail."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from aicomp.dialects.array import Array, Operand, common_shape, full, number, re
 from aicomp.dtypes import DType
 from aicomp.importer.ops.reductions import scan
 from aicomp.importer.registry import Call, converts, require
-from aicomp.symbolic import Expr
+from aicomp.symbolic import Expr, Size
 
 _COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -155,6 +156,18 @@ def scatter_reduce(call: Call, x: Array, dim: int, places: Array, source: Array,
 def index_reduce(call: Call, x: Array, dim: int, places: Array, source: Array, *options: Any) -> Array:
     source = _with_axis(source)
     return scatter_reduce(call, x, dim, places.spread(x.axis(dim), source.rank).fit(source.shape), source, *options)
+
+
+@converts("histc")
+def histogram(call: Call, x: Array, bins: Size, least: float, greatest: float) -> Array:
+    """It rounds as eager does on a CPU, so that a number on the edge of a bin falls on the same side."""
+    is_given = isinstance(least, int | float) and isinstance(greatest, int | float)
+    require(is_given and -math.inf < least < greatest < math.inf, "its range depends on the data")
+    require(call.is_cpu and x.dtype.bits >= 32 and x.dtype.is_float, "it has a kernel only for wide floats on CPUs")
+    x, bins = x.reshape([x.size]), call.sizes.fix(bins)
+    is_inside, span = (x >= least) & (x <= greatest), x.like(greatest) - least
+    places = where(is_inside, (x - least) * bins / span, 0).to(DType.int64).clamp(0, bins - 1)
+    return scatter_into(full(0, [bins], DType.int64), 0, places, is_inside, "add")
 
 
 @converts("put")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aicomp.dialects import graph
 from aicomp.dialects.array import Array, Operand, number
 from aicomp.importer.registry import Call, converts, require
 
@@ -38,6 +39,20 @@ def trilinear(call: Call, *arguments: Any) -> Array:
     require(axes[:4] == [[1, 3], [0], [1, 2], [2, 3]] and weight.size, "it is not a bilinear layer")
     halfway = x @ weight.swap(0, 1).reshape((weight.shape[1], weight.count([0, 2])))
     return (halfway.reshape((*call.shape, y.shape[1])) * y.reshape((y.shape[0], 1, y.shape[1]))).reduce("add", [2])
+
+
+@converts("_grouped_mm transformers::grouped_mm_fallback")
+def multiply_in_groups(call: Call, x: Array, weights: Array, ends: Array | None, bias: Any = None, *_: Any) -> Array:
+    """The experts of a mixture. Eager PyTorch may leave anything in the rows after the last group."""
+    require(call.is_cpu, "it has a kernel only for CPUs")
+    require((x.rank, weights.rank) == (2, 3) and bias is None, "it does not cut the rows of one matrix into groups")
+    require(weights.size and x.dtype == weights.dtype and x.dtype.is_float, "it is empty, or not of one float type")
+    assert ends is not None
+    groups, depth, _width = sizes = [call.sizes.fix(size) for size in weights.shape]
+    is_transposed = bool(call.examples[1].stride(2) != 1)
+    weights = weights.fit(sizes).swap(1, 1 + is_transposed)
+    operands = x.fit((x.shape[0], depth)), weights, ends.fit([groups])
+    return Array(graph.grouped_matmul(*[operand.value for operand in operands], is_transposed))
 
 
 @converts("_int_mm")

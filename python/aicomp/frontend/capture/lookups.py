@@ -1,4 +1,4 @@
-"""`embedding_bag` as a lookup and a sum, where the bags are the rows of a matrix. Its operator no longer shows that."""
+"""Functions that are traced as lookups, which their operators would no longer show them to be."""
 
 import inspect
 from typing import Any
@@ -11,6 +11,7 @@ _SIGNATURE = inspect.signature(F.embedding_bag)
 
 
 def embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
+    """A lookup and a sum, where the bags are the rows of a matrix."""
     given = _SIGNATURE.bind(*args, **kwargs).arguments
     bags, table = given["input"], given["weight"]
     mode, scales = given.get("mode", "mean"), given.get("per_sample_weights")
@@ -20,3 +21,12 @@ def embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
     rows = F.embedding(bags, table)
     rows = rows if scales is None else rows * scales[..., None]
     return rows.sum(1) if mode == "sum" else rows.mean(1)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """The lookup checks the range of each class, where PyTorch's definition has assertions that no kernel can make."""
+    classes = torch.arange(num_classes, device=tensor.device)
+    return (F.embedding(tensor, classes[:, None]) == classes).long()
+
+
+STAND_INS: dict[Any, Any] = {F.embedding_bag: embedding_bag, F.one_hot: one_hot}
