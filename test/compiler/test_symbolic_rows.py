@@ -32,6 +32,16 @@ def test_any_rows_on_any_threads(restored_threads):
 
 
 @torch.no_grad()
+def test_rows_that_always_fill_whole_tasks():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+    fast = aicomp.compile(model, fallback=False)
+    for batch in (2, 3, 5):
+        x = torch.randn(batch, 4096, 64)
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
 def test_a_short_example_is_planned_as_a_longer_one():
     def hints(function, axes=(0, 1)):
         x = torch.randn(3, 5, 8)

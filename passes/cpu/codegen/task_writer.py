@@ -92,7 +92,7 @@ class Tasks:
             if count == 1:
                 cuts.append(spans.whole(extent))
             elif size == most:
-                cuts.append(Span(emitter.define(emitter.position(position), count) * size, size, size))
+                cuts.append(Span(emitter.define(emitter.position(position), count) * most, most, most))
             else:
                 unit = spans.row_unit(self.stages)
                 cuts.append(
