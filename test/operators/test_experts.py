@@ -62,6 +62,8 @@ def test_one_hot(matches):
     for bad in (-1, 5):
         with pytest.raises(RuntimeError, match="Class values"):
             fast(torch.full((3, 4), bad))
+    with pytest.raises(RuntimeError, match="LongTensor"):
+        aicomp.compile(lambda x: F.one_hot(x, 5))(torch.ones(3, dtype=torch.int32))
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])

@@ -25,6 +25,8 @@ def embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """The lookup checks the range of each class, where PyTorch's definition has assertions that no kernel can make."""
+    if tensor.dtype != torch.int64:
+        raise TypeError(f"one_hot takes int64, not {tensor.dtype}")
     classes = torch.arange(num_classes, device=tensor.device)
     return (F.embedding(tensor, classes[:, None]) == classes).long()
 
