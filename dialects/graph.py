@@ -202,11 +202,11 @@ def sparse_matmul(input: Tensor, values: Tensor, columns: Tensor, starts: Tensor
 
 @declare
 def grouped_matmul(input: Tensor, weights: Tensor, ends: Tensor, transposed: bool) -> Tensor:
-    dtype = _product_dtype(input, weights)
+    require(input.dtype == weights.dtype.widened and input.dtype.is_float, f"cannot multiply {input} by {weights}")
     fits = (input.rank, weights.rank) == (2, 3) and all(size.is_constant and size != 0 for size in weights.shape)
     fits = fits and ends.shape == weights.shape[:1] and ends.dtype in (DType.int32, DType.int64)
     require(fits and input.shape[1] == weights.shape[1 + transposed], f"cannot multiply {input} by {weights} in {ends}")
-    return Tensor((input.shape[0], weights.shape[2 - transposed]), dtype)
+    return Tensor((input.shape[0], weights.shape[2 - transposed]), input.dtype)
 
 
 @declare

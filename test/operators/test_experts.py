@@ -9,14 +9,14 @@ from transformers.integrations import moe  # noqa: F401 (it defines the operator
 import aicomp
 
 grouped = torch.ops.transformers.grouped_mm_fallback
-ENDS = [[0, 0, 0, 0, 23], [1, 3, 6, 10, 23], [17, 17, 18, 18, 20], [0, 0, 0, 0, 0], [23, 23, 23, 23, 23]]
+ENDS = [[0, 0, 0, 0, 131], [1, 3, 6, 10, 131], [17, 17, 18, 18, 125], [0, 0, 0, 0, 0], [131] * 5]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 3), (64, 96), (101, 77), (40, 600)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_rows_in_groups(matches, dtype, depth, width, transposed):
-    x, weights = torch.randn(23, depth, dtype=dtype), torch.randn(5, depth, width, dtype=dtype) / depth**0.5
+    x, weights = torch.randn(131, depth, dtype=dtype), torch.randn(5, depth, width, dtype=dtype) / depth**0.5
     weights = weights.mT.contiguous().mT if transposed else weights
     matches(lambda *operands: grouped(*operands), *[(x, weights, torch.tensor(ends)) for ends in ENDS])
 
@@ -31,13 +31,13 @@ def test_any_number_of_rows_on_any_processor(target):
     assert "llvm.func" in aicomp.lower(function, (torch.randn(4, 70), torch.tensor([1, 2, 4])), target, "llvm")
     if aicomp.target.parse_target(target).runs_here:
         fast = aicomp.compile(function, fallback=False, target=target)
-        for rows in (4, 9, 2, 50):
+        for rows in (4, 9, 2, 250):
             inputs = torch.randn(rows, 70) / 50, torch.tensor([rows // 3, rows - 1, rows], dtype=torch.int32)
             torch.testing.assert_close(fast(*inputs), function(*inputs))
 
 
 def test_pytorchs_own_operator(matches):
-    x, weights = torch.randn(23, 32, dtype=torch.bfloat16), torch.randn(5, 48, 32, dtype=torch.bfloat16) / 6
+    x, weights = torch.randn(131, 32, dtype=torch.bfloat16), torch.randn(5, 48, 32, dtype=torch.bfloat16) / 6
     matches(lambda x, w, ends: F.grouped_mm(x, w.mT, offs=ends), (x, weights, torch.tensor(ENDS[1], dtype=torch.int32)))
 
 

@@ -49,9 +49,9 @@ def multiply_in_groups(call: Call, x: Array, weights: Array, ends: Array | None,
     require(weights.size and x.dtype == weights.dtype and x.dtype.is_float, "it is empty, or not of one float type")
     assert ends is not None
     groups, depth, _width = sizes = [call.sizes.fix(size) for size in weights.shape]
-    is_transposed = bool(call.examples[1].stride(2) != 1)
+    is_transposed = graph.producer(weights.value, "transpose") is not None  # Undone, it needs no copy.
     weights = weights.fit(sizes).swap(1, 1 + is_transposed)
-    operands = x.fit((x.shape[0], depth)), weights, ends.fit([groups])
+    operands = x.wide.fit((x.shape[0], depth)), weights, ends.fit([groups])
     return Array(graph.grouped_matmul(*[operand.value for operand in operands], is_transposed))
 
 
