@@ -169,3 +169,20 @@ def test_padding_that_fills_half_of_a_vector(target, dtype):
     pad = lambda *images: tuple(F.pad(x, (0, more, 1, 1)) * 2 for x in images for more in (1, x.shape[2]))
     images = [torch.arange(1, 1 + 27 * width).view(3, 9, width).to(dtype) for width in (4, 8)]
     torch.testing.assert_close(aicomp.compile(pad, fallback=False, target=target)(*images), pad(*images))
+
+
+@pytest.mark.parametrize("widths", [(16, 32, 16, 48), (1, 2, 37, 3, 16, 5, 1, 40, 9), (21, 22)])
+def test_concatenation_of_parts_that_start_anywhere_in_a_vector(target, widths):
+    def joined(*parts):
+        whole = torch.cat(parts, 1)
+        return whole.relu(), whole.flip(1) * 2, F.pad(whole, (3, 2)), whole[:, 1::3] + 1, whole.amax(1)
+
+    check(joined, target, *[[torch.randn(5, width + more) for width in widths] for more in (0, 3, 8)])
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_short_rows_are_interleaved(target, count):
+    def interleaved(x):
+        return x.movedim(0, -1).contiguous(), (x.movedim(0, -1) * 9).char().contiguous(), x.repeat_interleave(count, -1)
+
+    check(interleaved, target, *[(torch.randn(count, 3, length),) for length in (75, 32, 21)])

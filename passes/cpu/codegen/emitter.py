@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from aicomp.target import DotProduct
 # LLVM has instructions for these; the other math ops are calls to the C library.
 NATIVE = {f"math.{name}" for name in ("absf", "fma", "sqrt", "floor", "ceil", "trunc", "roundeven", "copysign")}
 LIBRARY_NAMES = {"powf": "pow"}
+Build = Callable[[], ir.Value]
 
 
 def memory_element(dtype: DType) -> ir.Type:
@@ -210,18 +211,11 @@ class Emitter:
                     ir.Operation.create("memref.store", [], [code, self.status, self.position(0)])
                 return self.value(node.args[1], mask)
             case "guard":
-                condition, *arms = node.args
-                is_far = mask.is_far or all(map(loads_in, arms))
-                masks = [Mask(mask.guard & taken, mask.tail, is_far) for taken in (condition, ~condition)]
-                type, operands = self._alike([self.value(condition, mask), *map(self.value, arms, masks)], element)
-                return create("arith.select", type, *operands)
+                return self._guard(node, mask)
             case "seldom":  # A select whose first choice is costly.
-                usual = self.value(node.args[2], mask)
-                branch = ir.Operation.create("scf.if", [usual.type], [self.any(node.args[0], mask)], regions=2)
-                for region, arm in zip(branch.regions, (scalar.select(*node.args), node.args[2]), strict=True):
-                    with self.inside(region.blocks.append()):
-                        ir.Operation.create("scf.yield", [], [self.value(arm, mask)])
-                return branch.result
+                self.value(node.args[2], mask)
+                arms = [partial(self.value, arm, mask) for arm in (scalar.select(*node.args), node.args[2])]
+                return self._branch(node, self.any(node.args[0], mask), *arms)
         type, operands = self._alike([self.value(arg, mask) for arg in node.args], element)
         if node.op == "arith.bitcast" and operands[0].type == type:
             return operands[0]
@@ -230,6 +224,44 @@ class Emitter:
         if node.op.startswith("math.") and node.op not in NATIVE:
             return self._call(node, element, operands)
         return arithmetic(node, type, operands)
+
+    def _guard(self, node: Scalar, mask: Mask) -> ir.Value:
+        """A concatenation branches to the part that a vector lies in. Only one that spans several masks its loads."""
+        condition, *arms = node.args
+        is_joint = all(map(loads_in, arms))
+        masks = [Mask(mask.guard & taken, mask.tail, mask.is_far or is_joint) for taken in (condition, ~condition)]
+
+        def blend(first: Build, second: Build) -> ir.Value:
+            type, operands = self._alike([self.value(condition, mask), first(), second()], element_type(node.dtype))
+            return create("arith.select", type, *operands)
+
+        masked = [partial(self.value, *pair) for pair in zip(arms, masks, strict=True)]
+        if not is_joint or condition.op != "holds" or not (margins := self._least_and_most(condition.data)):
+            return blend(*masked)
+        always, ever = (self.value(scalar.holds(margin)) for margin in margins)
+        first, second = (partial(self.value, arm, mask) for arm in arms)
+        if margins[0] // self.lanes == margins[1] // self.lanes:
+            return self._branch(node, always, first, second)
+        if self.lane not in mask.guard.variables:
+            return self._branch(node, always, first, partial(self._branch, node, ever, partial(blend, *masked), second))
+        zero = partial(self.value, scalar.constant(0, node.dtype))
+        return blend(*[partial(self._branch, node, *it) for it in ((ever, masked[0], zero), (always, zero, masked[1]))])
+
+    def _least_and_most(self, value: Expr) -> tuple[Expr, Expr] | None:
+        """Among the lanes, if it is linear in them."""
+        if (stride := value.stride(self.lane)) is None or not stride.is_constant:
+            return None
+        first, last = (value.substitute({self.lane: expr(lane)}) for lane in (0, self.lanes - 1))
+        return (first, last) if stride.constant >= 0 else (last, first)
+
+    def _branch(self, node: Scalar, condition: ir.Value, *arms: Build) -> ir.Value:
+        """The node's value, from whichever of two ways to build it the condition picks."""
+        element, has_lanes = element_type(node.dtype), self.lane in node.variables
+        branch = ir.Operation.create("scf.if", [self.vector(element) if has_lanes else element], [condition], regions=2)
+        for region, arm in zip(branch.regions, arms, strict=True):
+            with self.inside(region.blocks.append()):
+                ir.Operation.create("scf.yield", [], [self.widen(arm()) if has_lanes else arm()])
+        return branch.result
 
     def _word(self, node: Scalar) -> Scalar:
         """One load, if that is where the fields lie."""
@@ -361,6 +393,18 @@ class Emitter:
         level = ir.IntegerAttr.get(element_type(DType.int32), 2 + is_near)
         attributes = {"isWrite": to_attribute(False), "localityHint": level, "isDataCache": to_attribute(True)}
         ir.Operation.create("memref.prefetch", [], [memory, self.position(offset)], attributes)
+
+    def interleave(self, rows: Sequence[ir.Value]) -> list[ir.Value]:
+        """The first element of each row, then the second of each, and so on, in as many vectors."""
+        results = []
+        for start in range(0, len(rows) * self.lanes, self.lanes):
+            sources = [divmod(start + lane, len(rows)) for lane in range(self.lanes)]
+            result = rows[0]
+            for number, row in enumerate(rows):
+                lanes = [self.lanes + at if source == number else lane for lane, (at, source) in enumerate(sources)]
+                result = _shuffle(result, row, lanes)
+            results.append(result)
+        return results
 
     def transpose(self, rows: Sequence[ir.Value]) -> list[ir.Value]:
         """Interleaving the two halves of a square, once for each bit of its side, transposes it."""

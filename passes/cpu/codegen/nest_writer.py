@@ -144,12 +144,20 @@ class NestWriter:
         if any(load.data.index[0].stride(emitter.lane) != 1 for load in loads):
             return False
         mask = Mask(tail=holds(len(points) - 1 - emitter.lane.expr))
+        places = [self.offset.substitute(point.at) for point in points]
+        is_dense = self.offset.stride(column) == 1 and self.offset.stride(row) == filled
+        if is_dense and filled is not None and filled.is_constant and len(points) == emitter.lanes:
+            # Short rows that follow one another are stored as whole vectors, since a masked store is slow.
+            vectors = emitter.interleave([emitter.value(load) for load in loads[: filled.constant]])
+            for number, value in enumerate(vectors):
+                emitter.store(emitter.bind(value, body.dtype), self.memory, places[0] + number * emitter.lanes)
+            return True
         guarded = [
             load if filled is None else scalar.guard(holds(filled - 1 - n), load, 0) for n, load in enumerate(loads)
         ]
         columns = emitter.transpose([emitter.widen(emitter.value(load, mask)) for load in guarded])
-        for point, value in zip(points, columns, strict=False):
-            emitter.store(emitter.bind(value, body.dtype), self.memory, self.offset.substitute(point.at), point.tail)
+        for point, place, value in zip(points, places, columns, strict=False):
+            emitter.store(emitter.bind(value, body.dtype), self.memory, place, point.tail)
         return True
 
     def _reduce(self, tile: Tile, points: list[Point]) -> list[Scalar]:
