@@ -131,3 +131,18 @@ def test_ranges_follow_the_size(matches):
 def test_an_operator_with_no_kernel_is_named():
     with pytest.raises(aicomp.UnsupportedError, match=r"aten\.digamma.*test_indexing\.py"):
         aicomp.compile(lambda x: x.digamma(), fallback=False)(torch.ones(3))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_padding_from_within_at_sizes_that_change(matches, mode):
+    def padded(x):
+        return [F.pad(x, sides, mode) for sides in [(3, 0, 1, 2), (-1, 2, 2, -2), (0, -x.shape[-1] % 4, 0, 0)]]
+
+    matches(padded, *[(torch.randn(2, *sizes),) for sizes in [(5, 9), (7, 21), (3, 4), (12, 16)]], exact=True)
+
+
+def test_roll_by_any_distance_at_sizes_that_change(matches):
+    def rolled(x):
+        return x.roll((3, -2), (0, 1)), x.roll(-7), x.roll(0, 1), x.roll((40, 1), (1, 1)), x.roll(x.shape[0] // 2, -1)
+
+    matches(rolled, *[(torch.randn(sizes),) for sizes in [(5, 9), (7, 21), (3, 2), (2, 50)]], exact=True)

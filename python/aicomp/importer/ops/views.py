@@ -149,20 +149,36 @@ def constant_pad(call: Call, x: Array, padding: Sequence[Size], value: Any) -> A
 
 @converts("reflection_pad1d reflection_pad2d reflection_pad3d")
 def reflection_pad(call: Call, x: Array, padding: Sequence[Size]) -> Array:
-    for axis, low in zip(range(x.rank - 1, -1, -1), padding[::2], strict=False):
-        if _pads(call, x, axis, low):
-            last = x.shape[axis] - 1
-            x = x.take(axis, -abs(abs(positions(call.shape[axis]) - low) - last) + last)
-    return x
+    return _pad_from_within(call, x, padding, 1)
 
 
 @converts("replication_pad1d replication_pad2d replication_pad3d")
 def replication_pad(call: Call, x: Array, padding: Sequence[Size]) -> Array:
-    for axis, low in zip(range(x.rank - 1, -1, -1), padding[::2], strict=False):
-        if _pads(call, x, axis, low):
-            x = x.take(axis, (positions(call.shape[axis]) - low).clamp(0, x.shape[axis] - 1))
+    return _pad_from_within(call, x, padding, 0)
+
+
+def _pad_from_within(call: Call, x: Array, padding: Sequence[Size], step: int) -> Array:
+    """An element `n` past an edge is the one `step * n` inside it. A concatenation fuses, where a gather does not."""
+    for axis, low, high in zip(range(x.rank - 1, -1, -1), padding[::2], padding[1::2], strict=False):
+        last = x.shape[axis] - 1
+        if isinstance(low, int) and isinstance(high, int) and min(low, high) >= 0:
+            edges = (low, step * low), (high, last - step)
+            before, after = (x.slice(axis, start, size, -step) if size else None for size, start in edges)
+            x = concatenate([part for part in (before, x, after) if part is not None], axis)
+        else:
+            places = positions(call.shape[axis]) - low
+            x = x.take(axis, -abs(abs(places) - last) + last if step else places.clamp(0, last))
     return x
 
 
-def _pads(call: Call, x: Array, axis: int, low: Size) -> bool:
-    return bool(low) or call.shape[axis] != x.shape[axis]
+@converts("roll")
+def roll(call: Call, x: Array, shifts: Sequence[Size], dims: Sequence[int]) -> Array:
+    x = x if dims and x.rank else x.reshape([x.size])
+    for shift, axis in zip(map(expr, shifts), map(x.axis, dims or [0]), strict=True):
+        size = x.shape[axis]
+        if shift.is_constant and (size.is_constant or call.sizes.holds(size - 1 - abs(int(shift)))):
+            count = shift % size if size.is_constant else shift + size * (int(shift) < 0)
+            x = concatenate([x.slice(axis, size - count, count), x.slice(axis, 0, size - count)], axis) if count else x
+        else:
+            x = x.take(axis, (positions(size) - shift).apply("remainder", size))
+    return x.reshape(call.shape)
