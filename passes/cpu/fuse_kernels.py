@@ -22,8 +22,9 @@ from aicomp.dialects.external import is_external_call
 from aicomp.dialects.function import functions, operations
 from aicomp.dialects.linalg import Generic
 from aicomp.dialects.nest import copy_nest
-from aicomp.dialects.types import set_attributes, type_of
-from aicomp.passes.cpu.costs.kernel_cost import ACTIVATION, HUGE_BYTES, WEIGHT, Schedule, best_schedules
+from aicomp.dialects.scalar import Scalar
+from aicomp.dialects.types import set_attributes, symbol_count, type_of
+from aicomp.passes.cpu.costs.kernel_cost import ACTIVATION, GROWTH, HUGE_BYTES, WEIGHT, Schedule, best_schedules
 from aicomp.passes.cpu.costs.register_tiles import Vectorised
 from aicomp.passes.cpu.costs.spans import Stage
 from aicomp.passes.cpu.costs.vectors import lane_count
@@ -151,7 +152,7 @@ class Fuser:
             nest, order = member.nest, self._memory_order(member)
             if nest.factors:
                 # The larger factor is read once, by the outer loops, and the smaller stays in the cache.
-                small, large = sorted(nest.factors, key=lambda factor: footprints[nest.operand_of(factor)])
+                small, large = sorted(nest.factors, key=partial(self._bytes_to_stream, member, footprints))
                 if choose(f"outer factor {number} of", ["larger", "smaller"]) == "smaller":
                     small, large = large, small
                 order.sort(key=lambda axis: (axis not in nest.axes_of(large), axis not in nest.axes_of(small)))
@@ -166,6 +167,12 @@ class Fuser:
             tiles = schedule.tiles[number][: ALTERNATIVES if nest.factors else 1]
             set_attributes(member.operation, tile=choose(f"tile {number} of", tiles), loops=order)
         return keys
+
+    def _bytes_to_stream(self, product: Generic, footprints: Sequence[float], factor: Scalar) -> float:
+        """Symbolic rows may be far fewer than their hint, and it is then the weight whose latency has to be hidden."""
+        operand = product.nest.operand_of(factor)
+        is_weight, is_symbolic = product.inputs[operand] in self.flow.constants, symbol_count(product.nest.type.shape)
+        return footprints[operand] * (GROWTH if is_weight and is_symbolic else 1)
 
     def _packs_panels(self, generic: Generic, order: list[int], stages: set[ir.Value]) -> bool:
         nest, vectorised = generic.nest, self.vectorised[generic]
