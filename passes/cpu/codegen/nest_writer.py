@@ -10,7 +10,6 @@ from mlir import ir
 from aicomp.dialects import elementwise, scalar
 from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import TRUE, Scalar, holds
-from aicomp.dialects.types import symbol_count
 from aicomp.passes.cpu.codegen import approximations
 from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
 from aicomp.passes.cpu.codegen.prefetch import find_streams
@@ -20,7 +19,9 @@ from aicomp.symbolic import Expr, Variable, expr
 
 MAX_WINDOW = 8  # An innermost reduction this short is unrolled, and neighbouring outputs share its loads.
 CHAIN = 256  # Additions into one accumulator.
-SMALL_TILES = range(8, 15)  # Accumulators.
+# Beside the few accumulators that narrow vectors come with, a loop's own instructions cost 5% on a core that is shared.
+# A last, thinner tile is not worth the time to compile.
+STEPS_PER_TRIP, SMALL_TILES = 4, range(8, 15)
 _KINDS = {"max": ("maximumf", "maxsi", "maxui"), "min": ("minimumf", "minsi", "minui")}
 
 
@@ -228,7 +229,8 @@ class NestWriter:
                     stream.prefetch(emitter, inner, inner[self.steps[-1]].size)
             if axis is None:
                 return accumulate(inner, carried)
-            count = math.gcd(self._steps_per_trip(len(terms)), inner[axis].size)
+            is_small = self.is_matrix_product and emitter.lanes <= 8 and len(terms) in SMALL_TILES
+            count = math.gcd(STEPS_PER_TRIP, inner[axis].size) if is_small else 1
 
             def trip(number: Expr, values: list[ir.Value]) -> list[ir.Value]:
                 steps = inner | {axis: Block(inner[axis].origin + number * count, count, None)}
@@ -241,13 +243,6 @@ class NestWriter:
         return [
             emitter.bind(value, dtype) for value in self._loops(axes, tile, [start] * (copies * len(terms)), stretch)
         ]
-
-    def _steps_per_trip(self, accumulators: int) -> int:
-        """Narrow vectors come with small tiles, beside which the loop's own instructions count if the core is shared.
-        A last, thin tile is not worth the time to compile, and with few symbolic rows a burst of prefetches stalls."""
-        if not self.is_matrix_product or self.emitter.lanes > 8 or accumulators not in SMALL_TILES:
-            return 1
-        return 2 if symbol_count(self.nest.extents) else 4
 
     def _combine(self, total: Scalar, *terms: Scalar) -> Scalar:
         assert self.nest.reduction

@@ -36,6 +36,7 @@ class Stream:
     outer: tuple[int, Range, int]  # The loop from slab to slab.
     own: tuple[tuple[int, Range], ...]  # That loop, and those around it.
     jump: int  # What to add after its last slab, to reach the first of the next time round.
+    is_dot: bool  # The lanes run along the sum, so each step has its own prefetches.
 
     @property
     def line(self) -> int:
@@ -44,7 +45,7 @@ class Stream:
     @property
     def is_dense(self) -> bool:
         """Whether it takes a prefetch in each step of the innermost loop, as a burst of them would stall."""
-        return not self.steps.is_constant or self.slab / self.steps.constant > self.line / 3
+        return self.steps.is_constant and self.slab / self.steps.constant > self.line / 3
 
     @property
     def is_near(self) -> bool:
@@ -69,6 +70,9 @@ class Stream:
             emitter, tile, self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump
         )
         first = start + progress * pace // count
+        if not pace.is_constant and not self.is_dot:
+            emitter.repeat([0, pace, self.line], lambda offset: emitter.prefetch(memory, first + offset, self.is_near))
+            return
         lines = min(max(step * count // self.line, 1), MOST_LINES)  # What a step reads, and so the quickest pace.
         spread = [pace * part // lines for part in range(lines)]
         for offset in map(expr, range(0, pace.constant, self.line)) if pace.is_constant else spread:
@@ -146,4 +150,5 @@ def _find_stream(
     if len(own) > 1 and span.lengths and (onwards := distance(own[-2], 1)).is_constant:
         jump = onwards.constant - slab.constant * ceil_divide(max(span.lengths), rows)
     around = tuple((axis, ranges[axis]) for axis in own)
-    return Stream(nest, load, rows * depth.constant, tuple(inner), steps, (own[-1], span, rows), around, jump)
+    outer, is_dot = (own[-1], span, rows), schedule.lanes >= rank
+    return Stream(nest, load, rows * depth.constant, tuple(inner), steps, outer, around, jump, is_dot)
