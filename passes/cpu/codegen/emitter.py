@@ -92,6 +92,10 @@ class Emitter:
         self.known[variable] = value
         return variable.expr
 
+    def as_index(self, number: Scalar, extent: Expr | None = None) -> Expr:
+        """A variable for an integer that comes from data."""
+        return self.define(create("arith.index_cast", self.index, self.value(number)), extent)
+
     def loop(
         self, trips: Expr, body: Callable[[Expr, list[ir.Value]], Sequence[ir.Value]], carried: Sequence[ir.Value] = ()
     ) -> list[ir.Value]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from aicomp.dialects import scalar
-from aicomp.dialects.body import create
 from aicomp.dialects.graph import Op
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
@@ -136,10 +135,7 @@ class GroupedTask:
         return self._load(WEIGHTS, self.group, *((column, k) if self.op["transposed"] else (k, column)))
 
     def _load(self, operand: int, *index: Size) -> Scalar:
-        memory = self.memories[operand]
-        return scalar.load(operand, memory.buffer.tensor.dtype, [memory.at(tuple(map(expr, index)))])
+        return self.memories[operand].load(operand, index)
 
     def _position(self, number: Scalar) -> Expr:
-        emitter = self.emitter
-        value = create("arith.index_cast", emitter.index, emitter.value(number.to(DType.int64)))
-        return emitter.define(value, UNBOUNDED)
+        return self.emitter.as_index(number.to(DType.int64), UNBOUNDED)

@@ -77,7 +77,7 @@ class RecurrentTask:
                 writer.write()
 
     def _load(self, operand: int, *index: Expr | int) -> Scalar:
-        return scalar.load(operand, self.sums.dtype, [self.memories[operand].at(tuple(map(expr, index)))])
+        return self.memories[operand].load(operand, index)
 
     def _sum_at(self, row: Expr, gate: Expr | int, unit: Expr) -> Expr:
         return dot((row - self.own_rows.start, gate, unit), dense_strides(self.sums.shape))

@@ -2,10 +2,7 @@
 
 from typing import NamedTuple
 
-from mlir import ir
-
 from aicomp.dialects import scalar
-from aicomp.dialects.body import create
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.codegen.emitter import Emitter
 from aicomp.symbolic import ONE, Expr, ceil_divide, expr
@@ -97,5 +94,4 @@ def _indicator(emitter: Emitter, *conditions: Expr) -> Expr:
     holds = scalar.holds(*conditions)
     if holds.op == "constant":
         return expr(holds.data)
-    value: ir.Value = emitter.value(holds.to(DType.int64))
-    return emitter.define(create("arith.index_cast", emitter.index, value), expr(2))
+    return emitter.as_index(holds.to(DType.int64), expr(2))

@@ -11,7 +11,6 @@ from functools import partial
 from mlir import ir
 
 from aicomp.dialects import scalar
-from aicomp.dialects.body import create
 from aicomp.dialects.graph import Op
 from aicomp.dialects.scalar import Scalar, holds
 from aicomp.dialects.types import type_of
@@ -53,18 +52,14 @@ class SparseTask:
         number = emitter.define(given.number, self.count)
         self.first_row = emitter.position(number // self.parts * tile.rows)
         is_spoiled = emitter.bind(self._copy_rows(copier), DType.int32).differs(0)
-        self.walks = self._position(is_spoiled.to(DType.int64)) + 1
+        self.walks = emitter.as_index(is_spoiled.to(DType.int64)) + 1
         bands = self.lists * tile.outputs // tile.band
         bounds = [(number % self.parts + side) * bands // self.parts for side in (0, 1)]
         emitter.repeat(bounds, self._write_band if tile.along == "rows" else self._write_list)
         return self.scratch_bytes
 
     def _load(self, operand: int, *index: Size) -> Scalar:
-        memory = self.memories[operand]
-        return scalar.load(operand, memory.buffer.tensor.dtype, [memory.at(tuple(map(expr, index)))])
-
-    def _position(self, number: Scalar) -> Expr:
-        return self.emitter.define(create("arith.index_cast", self.emitter.index, self.emitter.value(number)))
+        return self.memories[operand].load(operand, index)
 
     def _steps(self, axis: str) -> list[Expr]:
         """The position in the tile of each vector, or of each element if the vectors run along another axis."""
@@ -107,7 +102,7 @@ class SparseTask:
 
     def _add_block(self, block: Expr, sums: Values) -> Values:
         emitter, tile, sums = self.emitter, self.tile, list(sums)
-        first = self._position(self._load(COLUMNS, block)) * tile.inputs
+        first = emitter.as_index(self._load(COLUMNS, block)) * tile.inputs
         points = list(enumerate(itertools.product(self._steps("rows"), self._steps("outputs"))))
         if tile.vectors("rows") < tile.vectors("outputs"):  # The factor with fewer vectors stays in registers.
             points.sort(key=lambda point: point[0] % tile.vectors("outputs"))
@@ -121,7 +116,7 @@ class SparseTask:
     def _sums(self, listed: Expr) -> dict[tuple[Expr, Expr], Scalar]:
         """Those of one list, by their row and output in the tile."""
         emitter, tile = self.emitter, self.tile
-        start, end, kept = (self._position(self._load(STARTS, at)) for at in (listed, listed + 1, self.lists))
+        start, end, kept = (emitter.as_index(self._load(STARTS, at)) for at in (listed, listed + 1, self.lists))
 
         def step(block: Expr, *sums: ir.Value) -> Values:
             parts = [sums[number * tile.sums : (number + 1) * tile.sums] for number in range(tile.blocks)]

@@ -23,7 +23,7 @@ from aicomp.passes.cpu.costs.register_tiles import Vectorised
 from aicomp.passes.cpu.costs.spans import Span, Stage
 from aicomp.passes.cpu.costs.vectors import NO_LANES
 from aicomp.passes.lower.plan_memory import Lifetime, pack
-from aicomp.symbolic import ONE, ZERO, Expr, Quotient, Shape, Variable, ceil_divide, expr, product, unflatten
+from aicomp.symbolic import ONE, ZERO, Expr, Quotient, Shape, Size, Variable, ceil_divide, expr, product, unflatten
 from aicomp.target import CpuTarget
 
 
@@ -35,6 +35,10 @@ class Memory:
 
     def at(self, index: Shape) -> Expr:
         return self.buffer.at(position - start for position, start in zip(index, self.origin, strict=True))
+
+    def load(self, operand: int, index: Sequence[Size]) -> Scalar:
+        """An element, where the memref has that number among the emitter's."""
+        return scalar.load(operand, self.buffer.tensor.dtype, [self.at(tuple(map(expr, index)))])
 
 
 class TaskArguments(NamedTuple):
