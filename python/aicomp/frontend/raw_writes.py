@@ -11,13 +11,16 @@ from typing import NamedTuple
 
 from aicomp.frontend import checksums, pages
 from aicomp.frontend.snapshot import Snapshot
+from aicomp.frontend.snapshot_code import WORD
+
+_SMALL_BYTES = 24 << 10
 
 
 class Span(NamedTuple):
     address: int
     size: int
-    protected: pages.Pages | None = None
-    is_trusted: bool = False  # Its whole pages need no watching.
+    protected: pages.Pages | None
+    is_trusted: bool  # Unless it is small, only its first and last words are watched.
 
 
 class RawWrites:
@@ -28,13 +31,17 @@ class RawWrites:
         self._protected: list[pages.Pages] = []
         self._faults, summed = -1, array("Q")
         for address, size, protected, is_trusted in spans:
-            head, tail = (protected.start, protected.end) if protected else pages.within(address, size)
-            if protected and not is_trusted:
+            end = address + size
+            if is_trusted:
+                head, tail = (address + WORD, end - WORD) if size > _SMALL_BYTES else (end, end)
+            elif protected:
+                head, tail = min(protected.start, end), max(protected.end, address)
                 self._protected.append(protected)
-            elif not is_trusted:
+            else:
+                head, tail = pages.within(address, size)
                 summed.extend(range(head, tail, checksums.PAGE))
-            self._copy(address, min(head, address + size))
-            self._copy(max(tail, address), address + size)
+            self._copy(address, head)
+            self._copy(tail, end)
         self._checksums = checksums.Checksums(summed) if summed else None
 
     def _copy(self, start: int, end: int) -> None:
