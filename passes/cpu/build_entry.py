@@ -1,11 +1,11 @@
 """Gives each entry point the calling convention that runtime/cpu.py describes.
 
 @main(call)                       checks the workspace, and starts the threads on:
-@main_thread(team, thread, n)     the kernels in order, on addresses, with a barrier between waves
+@main_thread(team, thread, n)     the kernels in order, on addresses, with a barrier between waves, until one fails
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from mlir import ir
 from mlir.dialects import arith, func, llvm, memref, scf
@@ -25,7 +25,7 @@ from aicomp.target import CpuTarget
 
 SPINS = 2000  # About 50 us. A thread that has waited longer gives its core away, in case another thread needs it.
 # What the threads of a call share, in bytes. The barrier's count has cache lines of its own.
-CALL, STATUS, ARRIVALS, TEAM_BYTES = 0, 8, 128, 256
+CALL, STATUS, FAILED_BEFORE, ARRIVALS, TEAM_BYTES = 0, 8, 16, 128, 256
 
 
 def _pointer() -> ir.Type:
@@ -104,6 +104,21 @@ def _build_barrier(target: CpuTarget) -> None:
         func.ReturnOp([])
 
 
+def _build_start_wave() -> None:
+    """A barrier that tells whether all earlier waves went well.
+
+    Threads that share a task must hear the same, though a quick one may fail in this wave before a slow one has asked.
+    """
+    types, i1 = [_pointer(), ir.IndexType.get(), _i64()], ir.IntegerType.get_signless(1)
+    with _function("start_wave", types, [i1], visibility="private") as (team, threads, wave):
+        first, ordering = _advance(team, FAILED_BEFORE), llvm.AtomicOrdering.monotonic
+        with _branch(scf.IfOp(arith.xori(_is_ok(team), constant_value(1, i1))).then_block):
+            llvm.atomicrmw(llvm.AtomicBinOp.umin, first, wave, ordering)
+        func.CallOp([], "barrier", [_advance(team, ARRIVALS), threads])
+        failed_before = llvm.load(_i64(), first, alignment=8, ordering=ordering)
+        func.ReturnOp([arith.cmpi(arith.CmpIPredicate.ult, wave, failed_before)])
+
+
 def _define_meeting(declared: func.FuncOp) -> None:
     """The barrier, for the kernels whose threads share a task."""
     types = declared.type.inputs
@@ -155,20 +170,20 @@ class _Thread:
         self.is_parallel = get_attribute(entry.operation, "parallel", True)
         self.waves = {op: get_attribute(op, "wave", n) for n, op in enumerate(steps_in(entry.entry_block))}
         self.wave, self.readings = next(iter(self.waves.values()), 0), 0
+        self.goes_on = constant_value(1, ir.IntegerType.get_signless(1))
         self.conditions: dict[ir.Value, ir.Value] = {}
 
     def read_clock(self) -> None:
         func.CallOp([], "read_clock", [_advance(self.clock, 8 * self.readings), self.thread])
         self.readings += 1
 
-    def write(self, block: ir.Block, is_timed: bool = False) -> None:
+    def write(self, block: ir.Block, is_outermost: bool = False) -> None:
         for op in operations(block):
             if op in self.waves and self.wave != self.waves[op]:
                 self.wave = self.waves[op]
-                if self.is_parallel:
-                    func.CallOp([], "barrier", [_advance(self.team, ARRIVALS), self.threads])
+                self._start_wave(is_outermost)
             # A branch or a loop is timed as a whole, as if it were its first kernel.
-            if is_timed and op.name in ("func.call", *CONTROL):
+            if is_outermost and op.name in ("func.call", *CONTROL):
                 self.read_clock()
             if op.name == "func.call":
                 self._kernel(op)
@@ -177,8 +192,17 @@ class _Thread:
                 self.conditions[op.result] = arith.cmpi(arith.CmpIPredicate.ne, flag, constant_value(0, flag.type))
             elif op.name in CONTROL:
                 self._control(op)
-                for _ in range(sum(len(_calls(region.blocks[0])) for region in op.regions) - 1 if is_timed else 0):
+                for _ in range(sum(len(_calls(region.blocks[0])) for region in op.regions) - 1 if is_outermost else 0):
                     self.read_clock()
+
+    def _start_wave(self, is_outermost: bool) -> None:
+        if is_outermost and self.is_parallel:
+            operands = [self.team, self.threads, constant_value(self.wave, _i64())]
+            self.goes_on = func.CallOp([self.goes_on.type], "start_wave", operands).result
+        elif is_outermost:
+            self.goes_on = _is_ok(self.team)
+        elif self.is_parallel:  # In a loop, the waves' numbers do not only grow.
+            func.CallOp([], "barrier", [_advance(self.team, ARRIVALS), self.threads])
 
     def _control(self, op: ir.Operation) -> None:
         written = ir.Operation.create(op.name, [], [self.conditions[value] for value in op.operands], regions=2)
@@ -202,7 +226,7 @@ class _Thread:
             rank = arith.minui(rank, self.emitter.position(1))
         operands = [*self.sizes, *buffers, *self.fixed, rank, self.threads]
         # A call that fails leaves its inputs as they were.
-        with _branch(scf.IfOp(_is_ok(self.team)).then_block) if get_attribute(op, "overwrites") else nullcontext():
+        with _branch(scf.IfOp(_is_ok(self.team) if get_attribute(op, "overwrites") else self.goes_on).then_block):
             func.CallOp([], op.attributes["callee"].value, operands, loc=op.location)
 
     def _address(self, buffer: ir.Value) -> ir.Value:
@@ -219,7 +243,7 @@ class _Thread:
 def _build_thread(entry: func.FuncOp, name: str, shared_bytes: Expr, thread_bytes: Expr) -> None:
     with _function(name, [_pointer(), _i64(), _i64()], [], visibility="private") as parameters:
         thread = _Thread(entry, parameters, shared_bytes, thread_bytes)
-        thread.write(entry.entry_block, is_timed=True)
+        thread.write(entry.entry_block, is_outermost=True)
         thread.read_clock()
         func.ReturnOp([])
 
@@ -228,9 +252,9 @@ def _build_launch(entry: func.FuncOp, name: str, worker: str, shared_bytes: Size
     index, signature = ir.IndexType.get(), ir.FunctionType.get([_pointer(), _i64(), _i64()], [])
     with _function(name, [_pointer()], [_i64()]) as (call,):
         emitter, _ = _read_sizes(entry, call)
-        zero, one = constant_value(0, _i64()), constant_value(1, _i64())
+        zero, one, never = (constant_value(number, _i64()) for number in (0, 1, -1))
         team = llvm.alloca(_pointer(), constant_value(TEAM_BYTES // 8, _i64()), _i64())
-        for offset, value in ((CALL, call), (STATUS, zero), (ARRIVALS, zero)):
+        for offset, value in ((CALL, call), (STATUS, zero), (FAILED_BEFORE, never), (ARRIVALS, zero)):
             llvm.store(value, _advance(team, offset))
         pages = arith.index_cast(ir.IntegerType.get_signless(32), emitter.position(thread_bytes // PAGE))
         llvm.store(pages, _advance(team, STATUS + 4 * SCRATCH_PAGES))
@@ -267,4 +291,5 @@ def build_entry(module: ir.Operation) -> None:
         if MEET in (symbols := ir.SymbolTable(module)):
             _define_meeting(symbols[MEET].opview)
         _build_clock()
+        _build_start_wave()
         _build_barrier(cpu_target_of(module))

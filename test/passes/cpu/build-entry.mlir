@@ -4,11 +4,12 @@
 
 // CHECK-LABEL: module attributes {aicomp.main_bytes =
 // CHECK: func.func private @main_thread(%{{.+}}: !llvm.ptr, %{{.+}}: i64, %{{.+}}: i64)
-// CHECK-NOT: {{memref.alloc|@barrier}}
+// CHECK-NOT: {{memref.alloc|@start_wave}}
 // CHECK: call @kernel_0
-// CHECK: call @barrier
-// CHECK: call @kernel_1
-// CHECK-NOT: call @barrier
+// CHECK: %[[GOES_ON:.+]] = call @start_wave
+// CHECK: scf.if %[[GOES_ON]]
+// CHECK-NEXT: call @kernel_1
+// CHECK-NOT: call @start_wave
 
 // One parallel region, which starts only if the workspace is large enough.
 // CHECK: func.func @main(%{{.+}}: !llvm.ptr) -> i64
@@ -30,7 +31,7 @@ func.func @main(%x: !t) -> (!t, !t) {
 // One thread has nobody to wait for.
 // CHECK-LABEL: module attributes {aicomp.main_bytes =
 // CHECK: func.func private @main_thread
-// CHECK-NOT: call @barrier
+// CHECK-NOT: call @{{barrier|start_wave}}
 // CHECK: func.func @main(
 func.func @main(%x: !t) -> (!t, !t) {
   %a = "graph.unary"(%x) {fn = "exp"} : (!t) -> !t
