@@ -9,13 +9,14 @@ The filters' gradient is the same backwards: G' (sum over tiles of V * A g A') G
 
 They are ordinary nests, so U is prepared ahead if w is a weight, and V and M become stages of one kernel. Each
 transform selects its row of the matrix by its index, and `aicomp.unroll` makes that a constant. The transforms mix a
-tile's pixels, so an infinity would become NaN in its neighbours, and a huge number would swamp them with its rounding
-error. A result that is huge or not finite therefore fails the call, which then runs again without this pass.
+tile's pixels, so an infinity would become NaN in its neighbours, and a large number would swamp small ones with its
+rounding error. An image in which `contrast` finds either fails the call, which then runs again without this pass.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 from mlir import ir
 
@@ -27,6 +28,7 @@ from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import loop_index, tensor, type_of
 from aicomp.dtypes import DType
+from aicomp.passes.cpu import contrast
 from aicomp.passes.cpu.choose_lanes import WEIGHT_RATE
 from aicomp.passes.cpu.costs.kernel_cost import MEMORY_RATE
 from aicomp.passes.cpu.costs.vectors import lane_count
@@ -41,7 +43,7 @@ from aicomp.symbolic import ZERO, Expr, Shape, Size, ceil_divide, expr, unflatte
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
 MAX_ORDERS = 36  # Multiplied over the axes. Rounding errors grow with it, and this is F(4 x 4, 3 x 3).
 MAX_UNROLLED = 81  # Points of a tile, or results that are written together.
-MAX_RESULT = 4096.0  # A result spoils its neighbours by about 1e-7 of itself.
+FEW_CHANNELS = 4  # As in a picture.
 MAX_GROWTH = 4  # Of the filters' memory.
 POINT_CYCLES, ORDER_CYCLES = 1.5, 0.2  # A transform of one vector, for each point: to move it, and for its sums.
 
@@ -83,6 +85,13 @@ class Axis:
     @property
     def tiles(self) -> Expr:
         return expr(ceil_divide(self.results, self.outputs * self.images))
+
+    @property
+    def surroundings(self) -> contrast.Surroundings:
+        reach, spare = (self.outputs - 1) * self.stride, self.pieces * self.taps - self.window
+        return contrast.Surroundings(
+            self.results, self.window, self.stride, self.dilation, self.low, reach, reach + spare
+        )
 
     def source_tile(self, tile: Expr, piece: Size) -> Expr:
         return tile + piece if self.algorithm else tile * self.stride + piece * self.dilation
@@ -177,10 +186,10 @@ class _Writer:
         self.images = [axis.images for axis in plan if axis.images > 1]
         self.tiles = [axis.tiles for axis in plan]
 
-    def convolution(self) -> ir.Value:
+    def convolution(self, trusted: ir.Value) -> ir.Value:
         axes, (image, weight) = self.axes, self.op.operands
         depth, channels = type_of(weight).shape[1], type_of(image).shape[1]
-        pieces = [axis.pieces for axis in axes if axis.pieces > 1]
+        pieces, group_size = [axis.pieces for axis in axes if axis.pieces > 1], self.filters // (channels // depth)
 
         def weights(w: Source, index: Shape) -> Scalar:
             points, (k, c), rest = _cut(index, len(self.points), 2)
@@ -196,10 +205,10 @@ class _Writer:
                 index, len(self.points), 2, len(axes), len(self.images), len(pieces)
             )
             places = map(Axis.source_tile, axes, tiles, _spread(axes, "pieces", own))
-            channel = k // (self.filters // (channels // depth)) * depth + c
+            channel = k // group_size * depth + c
             return v[(*points, n, channel, *places, *images)] * u[(*points, k, c, *own)]
 
-        def outputs(products: Source, index: Shape) -> Scalar:
+        def outputs(products: Source, trusted: Source, index: Shape) -> Scalar:
             along = list(zip(axes, index[2:], strict=True))
             tiles = [y // (axis.outputs * axis.images) for axis, y in along]
             images = [y % axis.images for axis, y in along if axis.images > 1]
@@ -208,24 +217,28 @@ class _Writer:
             def product(*numbers: int) -> Scalar:
                 return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
-            return _below(MAX_RESULT, self._transform(Algorithm.output, "points", product, rows))
+            result = self._transform(Algorithm.output, "points", product, rows)
+            return _require(trusted[(index[0], index[1] // group_size, *index[2:])], result)
 
         factors = [
             self._inputs(),
-            self._map((*self.points, self.filters, depth, *pieces), weight, weights, self.points),
+            self._map((*self.points, self.filters, depth, *pieces), [weight], weights, self.points),
         ]
         shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles, *self.images]
         products = self._sum(shape, [*pieces, depth], factors, term)
-        return self._map(self.op.type.shape, products, outputs, [1, 1, *[a.outputs * a.images for a in axes]])
+        return self._map(
+            self.op.type.shape, [products, trusted], outputs, [1, 1, *[a.outputs * a.images for a in axes]]
+        )
 
-    def filters_gradient(self) -> ir.Value:
+    def filters_gradient(self, trusted: ir.Value) -> ir.Value:
         axes, count, gradient = self.axes, len(self.points), self.op.operands[1]
 
-        def gradients(g: Source, index: Shape) -> Scalar:
+        def gradients(g: Source, trusted: Source, index: Shape) -> Scalar:
             points, own, tiles = _cut(index, count, 2)
 
             def pixel(*numbers: int) -> Scalar:
-                return g.padded((*own, *[t * a.outputs + n for a, t, n in zip(axes, tiles, numbers, strict=True)]), 0)
+                at = [t * a.outputs + n for a, t, n in zip(axes, tiles, numbers, strict=True)]
+                return _require(trusted.padded((own[0], ZERO, *at), True), g.padded((*own, *at), 0))
 
             return self._transform(Algorithm.output_back, "outputs", pixel, points)
 
@@ -238,13 +251,13 @@ class _Writer:
                 return products[(*self._of_points(numbers), *index[:2])]
 
             taps = unflatten(index[2], [expr(axis.window) for axis in axes])
-            # Each tap sums over the whole image, so it is large in the ordinary course.
-            return _below(math.inf, self._transform(Algorithm.weight_back, "points", product, taps))
+            result = self._transform(Algorithm.weight_back, "points", product, taps)
+            return _require(abs(result) < math.inf, result)
 
         shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles]
-        factors = [self._inputs(), self._map(shape, gradient, gradients, self.points)]
+        factors = [self._inputs(), self._map(shape, [gradient, trusted], gradients, self.points)]
         products = self._sum((*self.points, *self.op.type.shape[:2]), [self.batch, *self.tiles], factors, term)
-        return self._map(self.op.type.shape, products, weights, [1, 1, int(self.op.type.shape[2])])
+        return self._map(self.op.type.shape, [products], weights, [1, 1, int(self.op.type.shape[2])])
 
     def _inputs(self) -> ir.Value:
         def body(x: Source, index: Shape) -> Scalar:
@@ -258,7 +271,7 @@ class _Writer:
 
         tiles = [axis.source_tile(axis.tiles - 1, axis.pieces - 1) + 1 for axis in self.axes]
         shape: list[Size] = [*self.points, *type_of(self.op.input).shape[:2], *tiles, *self.images]
-        return self._map(shape, self.op.input, body, self.points)
+        return self._map(shape, [self.op.input], body, self.points)
 
     def _of_points(self, numbers: Sequence[int]) -> list[Expr]:
         return [expr(number) for axis, number in zip(self.axes, numbers, strict=True) if axis.algorithm]
@@ -285,10 +298,12 @@ class _Writer:
 
         return along(self.axes, rows)
 
-    def _map(self, shape: Sequence[Size], input: ir.Value, body: Callable[..., Scalar], unroll: list[int]) -> ir.Value:
-        result, source = tensor(shape, self.dtype), type_of(input)
-        nest = Nest(result, (source,), body(Source(0, source), result.index))
-        return write_nest(nest, [input], self.sizes, unroll=unroll + [1] * (len(shape) - len(unroll))).result
+    def _map(
+        self, shape: Sequence[Size], inputs: list[ir.Value], body: Callable[..., Scalar], unroll: list[int]
+    ) -> ir.Value:
+        result, types = tensor(shape, self.dtype), tuple(map(type_of, inputs))
+        nest = Nest(result, types, body(*starmap(Source, enumerate(types)), result.index))
+        return write_nest(nest, inputs, self.sizes, unroll=unroll + [1] * (len(shape) - len(unroll))).result
 
     def _sum(
         self, shape: Sequence[Size], inner: Sequence[Size], factors: list[ir.Value], term: Callable[..., Scalar]
@@ -313,8 +328,25 @@ def _spread(axes: Plan, count: str, index: Shape) -> list[Expr]:
     return [next(rest) if getattr(axis, count) > 1 else ZERO for axis in axes]
 
 
-def _below(limit: float, value: Scalar) -> Scalar:
-    return scalar.check(abs(value) < limit, value, Status.NOT_FINITE)
+def _require(condition: Scalar, value: Scalar) -> Scalar:
+    return scalar.check(condition, value, Status.NOT_FINITE)
+
+
+def _may_be_blank(op: Op, steps: Sequence[contrast.Step]) -> bool:
+    """Raw data often has stretches of zeros. Without a bias they fail the call, and every layer loses the algorithm."""
+    is_raw = (FEW_CHANNELS - type_of(op.input).shape[1]).is_nonnegative()
+    return is_raw and not any(step.op["fn"] == "add" for step in steps)
+
+
+def _replace(op: Op, plan: Plan, steps: Sequence[contrast.Step], sizes: Sequence[ir.Value]) -> None:
+    for step in steps[:-1]:  # The test reads all their numbers, which may be computed between them.
+        step.op.operation.move_before(steps[-1].op.operation)
+    with ir.InsertionPoint((steps[0].op if steps else op).operation), op.operation.location:
+        trusted = contrast.trusted(op, steps, [axis.surroundings for axis in plan], sizes)
+        writer = _Writer(op, plan, sizes)
+        write = writer.convolution if op.name == "conv" else writer.filters_gradient
+        op.result.replace_all_uses_with(write(trusted))
+    op.operation.erase()
 
 
 @define_pass
@@ -329,11 +361,7 @@ def winograd(module: ir.Operation) -> None:
                 steady.update(operation.results)
             elif operation.name in ("graph.conv", "graph.conv_filters"):
                 op = Op(operation)
-                if plan := _choose(op, op.name == "conv" and op.operands[1] in steady, hints, lanes, decisions):
-                    with ir.InsertionPoint(operation), operation.location:
-                        writer = _Writer(op, plan, size_arguments(function))
-                        op.result.replace_all_uses_with(
-                            writer.convolution() if op.name == "conv" else writer.filters_gradient()
-                        )
-                    operation.erase()
+                is_prepared, steps = op.name == "conv" and op.operands[1] in steady, contrast.steps_after(op)
+                if not _may_be_blank(op, steps) and (plan := _choose(op, is_prepared, hints, lanes, decisions)):
+                    _replace(op, plan, steps, size_arguments(function))
     decisions.save()

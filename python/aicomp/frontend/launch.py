@@ -105,7 +105,7 @@ class Launcher:
 
     @cached_property
     def _exact(self) -> "Launcher":
-        """The same graph without the algorithms that turn an infinity into NaN."""
+        """The same graph without the algorithm that spreads infinities and rounding errors."""
         part, disable = self._part, (*self._part.disable, "winograd")
         program = codegen.generate(part.graph, part.target, disable)
         return Launcher(replace(part, program=program, disable=disable, schedule={}), self._device)

@@ -15,7 +15,7 @@ class Status(IntEnum):
     OK = 0
     INDEX_OUT_OF_RANGE = 1
     DIVISION_BY_ZERO = 2
-    NOT_FINITE = 3  # A fast algorithm met a huge number or a NaN: run code compiled without "winograd" instead.
+    NOT_FINITE = 3  # A fast algorithm met a NaN or too sharp a contrast: run code compiled without "winograd" instead.
     KERNEL_FAILED = 4  # A function from `aicomp.register_kernel` returned other than 0.
 
 

@@ -108,7 +108,7 @@ class SavedModel:
         return _assemble(entry["result"], outputs)
 
     def _run(self, entry: dict[str, Any], sizes: list[int], inputs: list[int], outputs: list[np.ndarray]) -> None:
-        # A later program does without the algorithms that turn an infinity into NaN.
+        # A later program does without the algorithm that spreads infinities and rounding errors.
         for program in entry["programs"]:
             executable = self._loaded.get(program["code"]) or self._load(program, sizes, inputs)
             self.latest, addresses = (executable, sizes), [*map(_address, outputs)]

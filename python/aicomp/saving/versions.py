@@ -9,7 +9,7 @@ class Version(NamedTuple):
 
 
 def versions_of(graph: str, disable: tuple[str, ...], schedule: dict[str, Any]) -> list[Version]:
-    """The fastest comes first. The next runs if that one meets a huge number, which Winograd's algorithm spreads."""
+    """The fastest comes first. The next runs if that one meets an image that Winograd's algorithm would spoil."""
     disable = (*disable, "parallel-llvm")  # A saved program is one object file.
     exact = [Version((*disable, "winograd"), None)] if "graph.conv" in graph and "winograd" not in disable else []
     return [Version(disable, schedule or None), *exact]

@@ -3,8 +3,9 @@
 !image = tensor<1x128x28x28xf32>
 !filters = tensor<128x128x3x3xf32>
 
-// Two transforms, a product over channels alone, and a transform back that checks its result.
+// A test of each pixel, two transforms, a product over channels alone, and a transform back that heeds the test.
 // CHECK-LABEL: @wide
+// CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<1x1x28x28xi1>)
 // CHECK-COUNT-2: linalg.generic {{.*}}aicomp.unroll
 // CHECK: linalg.generic {{.*}}"parallel", "reduction"]
 // CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<1x128x28x28xf32>) {{.*}}aicomp.unroll
