@@ -126,6 +126,11 @@ def _key(nest: Nest) -> str:
     return f"lanes {name_of([nest])}"
 
 
+def _follows(generic: Generic) -> bool:
+    """Whether it is to take its first operand as it comes, and have no say in its layout."""
+    return "aicomp.follows" in generic.operation.attributes
+
+
 def may_pack(flow: Dataflow) -> bool:
     """Whether the weights are few enough to be held twice."""
     sizes = [flow.measure(type_of(value).size) * type_of(value).dtype.bytes for value in flow.weights]
@@ -148,7 +153,7 @@ class Chooser:
                 costs = {choice: cost for choice, cost in costs.items() if lanes in ("free", choice.vectorised.lanes)}
             self.costs[generic] = {choice: cost - least for choice, cost in costs.items()}
         for generic in reversed(flow.generics):
-            readers = flow.consumers[generic.result] if propagates and generic.result not in flow.fixed else []
+            readers = self._leaders(generic.result) if propagates and generic.result not in flow.fixed else []
             self.chosen[generic] = min(
                 self.costs[generic],
                 key=lambda choice: (
@@ -156,6 +161,15 @@ class Chooser:
                     + sum(self._edge(reader, self.chosen[reader], generic.result, choice.minor) for reader in readers)
                 ),
             )
+        for generic in filter(_follows, flow.generics):
+            if (image := generic.inputs[0]) not in flow.fixed:
+                source = self.chosen[flow.producers[image]].minor
+                self.chosen[generic] = min(
+                    self.costs[generic], key=lambda c: c.arithmetic + self._edge(generic, c, image, source)
+                )
+
+    def _leaders(self, value: ir.Value) -> list[Generic]:
+        return [reader for reader in self.flow.consumers[value] if not _follows(reader)]
 
     def _choices(self, generic: Generic) -> list[Choice]:
         nest, unroll = generic.nest, generic.attributes.get("unroll", ())
@@ -185,7 +199,7 @@ class Chooser:
             if value in flow.fixed:
                 cost += self._edge(generic, choice, value, flow.fixed[value])
             elif propagates:
-                share = len(flow.consumers[value]) * (1e9 if value in flow.constants else 1)
+                share = max(len(self._leaders(value)), 1) * (1e9 if value in flow.constants else 1)
                 earlier = self.costs[flow.producers[value]].items()
                 cost += min(regret / share + self._edge(generic, choice, value, c.minor) for c, regret in earlier)
         return cost

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from aicomp.dialects import scalar
-from aicomp.dialects.array import Array
+from aicomp.dialects.array import Array, full
 from aicomp.dialects.graph import Op
 from aicomp.dialects.linalg import write_nest
 from aicomp.dialects.nest import Nest, Reduction
@@ -74,25 +74,38 @@ def steps_after(op: Op) -> list[Step]:
 
 def trusted(op: Op, steps: Sequence[Step], axes: Sequence[Surroundings], sizes: Sequence[ir.Value]) -> ir.Value:
     """Whether each result is: [sample, group, *results]. For the filters' gradient, all channels count alike."""
-    batch, channels, *pixels = type_of(op.input).shape
-    depth = type_of(op.operands[1]).shape[1] if op.name == "conv" else channels
-    groups = channels // depth
-    terms, bias = Array(op.input).reshape((batch, groups, depth, *pixels)), None
-    if op.name == "conv":
-        weight, bias = _after(steps, Array(op.operands[1]), groups)
-        typical = (weight * weight).mean([1, 3]) + LEAST_WEIGHT**2
-        terms *= typical.apply("sqrt").reshape((groups, depth, *[1] * len(pixels)))
-    operands = [(terms * terms).reduce("add", [2]).reshape((batch, groups, *pixels)).value]
+    channels = type_of(op.input).shape[1]
+    if op.name != "conv":
+        return _margins_hold(_energies(op.input, full(1, (1, channels), DType.float32), sizes), None, axes, sizes)
+    filters = Array(op.operands[1])
+    depth, groups = filters.shape[1], channels // filters.shape[1]
+    weight, bias = _after(steps, filters, groups)
+    typical = ((weight * weight).mean([1, 3]) + LEAST_WEIGHT**2).apply("sqrt").reshape((groups, depth))
+    floors = None if bias is None else (bias * bias).mean([1]).reshape((groups,)).value
+    return _margins_hold(_energies(op.input, typical, sizes), floors, axes, sizes)
 
-    result = tensor((batch, groups, *[axis.results for axis in axes]), DType.bool)
+
+def _energies(image: ir.Value, weights: Array, sizes: Sequence[ir.Value]) -> ir.Value:
+    (groups, depth), (batch, _, *pixels) = weights.shape, type_of(image).shape
+    result, types = tensor((batch, groups, *pixels), DType.float32), (type_of(image), type_of(weights.value))
+    sample, group, *at, channel = loop_index((*result.shape, depth))
+    term = Source(0, types[0])[(sample, group * depth + channel, *at)] * Source(1, types[1])[(group, channel)]
+    nest = Nest(result, types, scalar.total(DType.float32), Reduction((depth,), "add", term * term))
+    return write_nest(nest, [image, weights.value], sizes, follows=True).result
+
+
+def _margins_hold(
+    energies: ir.Value, floors: ir.Value | None, axes: Sequence[Surroundings], sizes: Sequence[ir.Value]
+) -> ir.Value:
+    result = tensor((*type_of(energies).shape[:2], *[axis.results for axis in axes]), DType.bool)
     nearby = tuple(expr(axis.before + axis.window + axis.after) for axis in axes)
     numbers = loop_index(result.shape + nearby)[result.rank :]
     at = (*result.index[:2], *map(Surroundings.pixel, axes, result.index[2:], numbers))
-    energy, margin = Source(0, type_of(operands[0])).padded(at, 0), scalar.total(DType.float32)
+    energy, margin = Source(0, type_of(energies)).padded(at, 0), scalar.total(DType.float32)
     is_inside = scalar.holds(*[bound for pair in map(Surroundings.bounds, axes, numbers) for bound in pair])
-    term = energy * scalar.select(is_inside, energy.like(MAX_CONTRAST**2), -1)
-    if bias is not None:
-        operands.append((bias * bias).mean([1]).reshape((groups,)).value)
+    term, operands = energy * scalar.select(is_inside, energy.like(MAX_CONTRAST**2), -1), [energies]
+    if floors is not None:
+        operands.append(floors)
         margin += scalar.load(1, DType.float32, result.index[1:2]) * MAX_CONTRAST**2
     body = (margin >= 0) & (margin < math.inf)
     nest = Nest(result, tuple(map(type_of, operands)), body, Reduction(nearby, "add", term))
