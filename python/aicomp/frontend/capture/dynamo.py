@@ -12,14 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, exc, pgo, utils
+from torch._dynamo import config, convert_frame, exc, output_graph, pgo, utils
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import symbolic_shapes
 
 from aicomp import extensions
 from aicomp.frontend.capture import layers, recurrences, symbolic_tracing
@@ -93,6 +95,19 @@ def _known(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
+def _without_export() -> Iterator[None]:
+    """Dynamo would import `torch.export` to shorten stack traces, which we do ourselves, and for a list of its own."""
+    with (
+        mock.patch.object(symbolic_shapes, "uninteresting_files", frozenset),
+        mock.patch.object(output_graph, "uninteresting_files", frozenset),
+        mock.patch.object(
+            output_graph.OutputGraph, "get_replayed_side_effect_source_refs", lambda *_, **__: [], create=True
+        ),
+    ):
+        yield
+
+
+@contextmanager
 def tracing_settings() -> Iterator[None]:
     # Where a user has turned Inductor's freezing on, Dynamo would put the weights into the graph.
     with convert_frame.compile_lock, config.patch(_known(_SETTINGS)), cast(Any, inductor_config).patch(freezing=False):
@@ -105,6 +120,7 @@ def tracing_settings() -> Iterator[None]:
             with (
                 cast(Any, shape_config).patch(use_duck_shape=False),
                 symbolic_tracing.improved(),
+                _without_export(),
                 recurrences.redefined(),
             ):
                 yield
