@@ -64,7 +64,7 @@ def overhead() -> None:
 def time_ratio(first: Callable[[Tensor], object], second: Callable[[Tensor], object], x: Tensor) -> float:
     """They take turns, so that the machine's noise falls on both."""
     return statistics.median(
-        median_microseconds(first, x, 0.03) / median_microseconds(second, x, 0.03) for _ in range(9)
+        median_microseconds(first, x, 0.03) / median_microseconds(second, x, 0.03) for _ in range(31)
     )
 
 
