@@ -21,6 +21,7 @@ TEST = [["-c", "import lit.main; lit.main.main()", "-sv", "test"], [*PYTEST, "-m
 # For each task: what to install, and the arguments of each run of Python.
 TASKS = {
     "example": (".", [["examples/quickstart.py"]]),
+    "install": (".[dev]", []),
     "test": (".[dev]", TEST),
     "slow": (".[dev]", [[*PYTEST, "-m", "slow"]]),
     "check": (".[dev]", LINT + TEST),

@@ -1,4 +1,18 @@
+import gc
+from collections import Counter
+
 import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the cases of a test that is `sampled(n)`, all but every nth are `slow`."""
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            if seen[item.function] % marker.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -7,3 +21,10 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AICOMP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """PyTorch keeps millions of objects from earlier tests, which each full collection would go through again."""
+    gc.collect()
+    gc.freeze()

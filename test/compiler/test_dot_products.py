@@ -41,6 +41,7 @@ class Mixed(nn.Module):
         (torch.float16, {}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_sums_are_in_float32(dtype, options):
     model, inputs = Mixed().to(dtype), (torch.randn(37, 131).to(dtype), torch.randn(2, 12, 9, 11).to(dtype))
     actual = aicomp.compile(model, fallback=False, **options)(*inputs)
@@ -80,6 +81,7 @@ def quantised_layers():
 
 # x86-64-v3 has only the 16-bit instruction.
 @pytest.mark.parametrize("target", [*TARGETS, "cpu:x86-64-v3"])
+@pytest.mark.sampled(2)
 def test_integer_sums_are_exact(target):
     if not parse_target(target).runs_here:
         pytest.skip("needs AVX2")
@@ -99,6 +101,7 @@ def test_integer_instruction(processor, instruction):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.sampled(2)
 def test_groups_summed_first_match_weights_made_first(target):
     """One row takes the first way, and many rows the second."""
     model, x = nn.Linear(200, 77), torch.randn(9, 200)

@@ -72,6 +72,7 @@ def test_convolution(target, channels, filters, image, window, stride, padding, 
     check(model, target, (torch.randn(2, channels * groups, *image),))
 
 
+@pytest.mark.sampled(3)
 def test_winograd_keeps_infinities_and_nans_where_eager_has_them(target):
     model, x = nn.Sequential(nn.Conv2d(67, 70, 3, padding=1), nn.ReLU()), torch.randn(1, 67, 27, 30)
     assert "NOT_FINITE" in aicomp.lower(model, (x,), target, "fused"), "these sizes no longer use Winograd's algorithm"
@@ -83,6 +84,7 @@ def test_winograd_keeps_infinities_and_nans_where_eager_has_them(target):
 @pytest.mark.parametrize(
     ("layer", "sizes"), [(nn.Conv1d(64, 64, 7), (400,)), (nn.Conv2d(64, 64, 3), (40, 40))], ids=["1d", "2d"]
 )
+@pytest.mark.sampled(5)
 def test_winograd_keeps_a_huge_value_from_its_neighbours(target, layer, sizes):
     x, half = torch.randn(1, 64, *sizes), sizes[-1] // 2
     assert "NOT_FINITE" in aicomp.lower(layer, (x,), target, "fused"), "these sizes no longer use Winograd's algorithm"
@@ -147,6 +149,7 @@ def test_lanes_that_lie_close_together(target):
 
 
 @pytest.mark.parametrize("group", [2, 4, 6, 16])
+@pytest.mark.sampled(5)
 def test_groups_of_few_channels(target, group):
     model = nn.Sequential(
         nn.Conv2d(48, 48, 1), nn.Conv2d(48, 48, 3, padding=1, groups=48 // group), nn.Conv2d(48, 32, 1)
@@ -172,6 +175,7 @@ def test_padding_that_fills_half_of_a_vector(target, dtype):
 
 
 @pytest.mark.parametrize("widths", [(16, 32, 16, 48), (1, 2, 37, 3, 16, 5, 1, 40, 9), (21, 22)])
+@pytest.mark.sampled(4)
 def test_concatenation_of_parts_that_start_anywhere_in_a_vector(target, widths):
     def joined(*parts):
         whole = torch.cat(parts, 1)
@@ -181,6 +185,7 @@ def test_concatenation_of_parts_that_start_anywhere_in_a_vector(target, widths):
 
 
 @pytest.mark.parametrize("count", [2, 3, 7])
+@pytest.mark.sampled(4)
 def test_short_rows_are_interleaved(target, count):
     def interleaved(x):
         return x.movedim(0, -1).contiguous(), (x.movedim(0, -1) * 9).char().contiguous(), x.repeat_interleave(count, -1)

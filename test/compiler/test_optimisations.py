@@ -26,6 +26,7 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.parametrize("name", OPTIMISATIONS)
+@pytest.mark.sampled(4)
 def test_results_are_right_without(name):
     model, x = Mixed().eval(), torch.randn(1, 8, 4, 4)
     actual = aicomp.compile(model, fallback=False, disable=[name])(x)

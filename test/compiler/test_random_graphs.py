@@ -12,5 +12,6 @@ def test_optimised(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled(4)
 def test_unoptimised(seed):
     random_graphs.check_unoptimised(seed)

@@ -77,6 +77,7 @@ def tensors(output):
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.sampled(4)
 def test_architecture(same, cold_calls, name):
     """It is all compiled, its second call is warm, and the disk cache has it."""
     model, make_inputs = build(name), ARCHITECTURES[name][1]

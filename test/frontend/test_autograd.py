@@ -84,6 +84,7 @@ def jacobian(model, x):
 
 @pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("use", [only_the_second, gradient_of_features, retained, one_after_the_other, jacobian])
+@pytest.mark.sampled(3)
 def test_each_result_has_its_own_path(compare, use, is_training):
     assert aicomp.explain(compare(Layers(heads).train(is_training), use)).kernels
 
@@ -216,6 +217,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled(3)
 def test_what_dynamo_would_rewrite(compare, name):
     def twice(model, x):
         (result := model(x) + model(x)).sum().backward()
@@ -290,6 +292,7 @@ LATE_READERS = {
 
 @pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("name", LATE_READERS)
+@pytest.mark.sampled(3)
 def test_backward_code_reads_variables_when_it_runs(compare, monkeypatch, name, is_training):
     def set_strength(model, value):
         model.strength = model.settings["strength"] = value
@@ -381,6 +384,7 @@ def inner_step(model, x):
 
 @pytest.mark.parametrize("use", [penalty, inner_step])
 @pytest.mark.parametrize("name", TWICE)
+@pytest.mark.sampled(5)
 def test_second_derivatives(compare, name, use):
     torch._dynamo.reset()
     with pytest.warns(aicomp.FallbackWarning, match="differentiated again"):

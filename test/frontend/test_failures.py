@@ -138,6 +138,7 @@ def outcome(model, ids):
 
 @pytest.mark.parametrize("catches", [False, True], ids=["raises", "catches"])
 @pytest.mark.parametrize("how", ["whole", "break", "trained", "irreversible", "backend"])
+@pytest.mark.sampled(3)
 def test_a_failed_call_leaves_what_eager_leaves(same, catches, how):
     model = Eventful(catches, how == "break", how == "irreversible")
     fast = (through_torch_compile if how == "backend" else aicomp.compile)(copy.deepcopy(model))

@@ -398,6 +398,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("how", ["inference", "training", "backend"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_as_in_eager(name, how):
     torch._dynamo.reset()
     prepare = functools.partial(torch.compile, backend=backend) if how == "backend" else aicomp.compile

@@ -68,6 +68,7 @@ def compilations(name="llama"):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(4)
 def test_no_length_compiles_again(name):
     options = {"min_new_tokens": 10, "output_logits": True, "return_dict_in_generate": True}
     counts = []
@@ -123,6 +124,7 @@ def test_streamers_processors_and_criteria_see_the_same():
     ],
     ids=["sampling", "penalties", "beams"],
 )
+@pytest.mark.sampled(2)
 def test_ways_to_choose_tokens(options):
     ours, theirs = both("llama", ids(1, 3).repeat(1, 2), output_scores=True, return_dict_in_generate=True, **options)
     assert type(ours) is type(theirs) and torch.equal(ours.sequences, theirs.sequences)

@@ -43,6 +43,7 @@ def test_linear_with_an_epilogue(matches, chip, rows, columns, depth):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_each_kind_of_warpgroup_schedule(matches, monkeypatch, wanted):
     def cycles(kernel, parts, schedule, target):
         return any(getattr(schedule, name) != value for name, value in wanted.items())
@@ -107,6 +108,7 @@ def test_matrix_times_vector(matches):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_convolution(matches, chip, layer, shape):
     schedules = matches(nn.Sequential(layer, nn.ReLU()).to(bfloat16), (randn(*shape),), chip=chip)
     assert schedules[-1].startswith(generator(chip))

@@ -15,6 +15,7 @@ WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "workl
 
 @pytest.mark.parametrize(("chip", "instruction"), [("sm_90a", "wgmma.mma_async"), ("sm_80", "mma.sync")])
 @pytest.mark.parametrize("name", ["minilm", "resnet18"])
+@pytest.mark.sampled(3)
 def test_ptx_assembles(name, chip, instruction):
     model, inputs = WORKLOADS[name](1)
     inputs = tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)

@@ -236,6 +236,7 @@ def test_bad_arguments(write):
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+@pytest.mark.sampled(3)
 def test_an_exported_recurrent_layer_of_any_length(tmp_path, kind):
     layer = kind(4, 5, bidirectional=True).eval()
     with warnings.catch_warnings(action="ignore"):

@@ -15,6 +15,7 @@ ENDS = [[0, 0, 0, 0, 131], [1, 3, 6, 10, 131], [17, 17, 18, 18, 125], [0, 0, 0, 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 3), (64, 96), (101, 77), (40, 600)])
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.sampled(7)
 def test_rows_in_groups(matches, dtype, depth, width, transposed):
     x, weights = torch.randn(131, depth, dtype=dtype), torch.randn(5, depth, width, dtype=dtype) / depth**0.5
     weights = weights.mT.contiguous().mT if transposed else weights
@@ -67,6 +68,7 @@ def test_one_hot(matches):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.sampled(2)
 def test_mixture_of_experts_is_one_program(matches, kind):
     sizes = {"hidden_size": 64, "intermediate_size": 48, "moe_intermediate_size": 48, "head_dim": 16, "vocab_size": 99}
     counts = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 6}

@@ -83,6 +83,7 @@ def test_explicit_padding_is_data_to_a_pool(matches):
 
 @pytest.mark.parametrize("shape", [(1, 2, 4), (1, 2, 4, 5), (1, 2, 4, 90), (1, 2, 3, 4, 5)])
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.sampled(3)
 def test_nearest_picks_the_same_pixels(matches, shape, mode):
     def resized(x):
         by_scale = [F.interpolate(x, scale_factor=scale, mode=mode) for scale in (0.6, 1.2, 1.7, 2, 2.2, 3)]
@@ -92,6 +93,7 @@ def test_nearest_picks_the_same_pixels(matches, shape, mode):
 
 
 @pytest.mark.parametrize(("mode", "rank"), [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)])
+@pytest.mark.sampled(2)
 def test_interpolation(matches, mode, rank):
     def resized(x):
         options = [{"scale_factor": 1.7}, {"scale_factor": 1.1}, {"size": 3}, {"size": 9, "align_corners": True}]
@@ -144,6 +146,7 @@ def test_bags_of_equal_size(matches, mode):
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", pytest.param("bicubic", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.sampled(4)
 def test_grid_sample(matches, mode, padding):
     def warp(image, grid):
         return [F.grid_sample(image, grid, mode, padding, align_corners=aligns) for aligns in (False, True)]

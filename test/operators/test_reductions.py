@@ -55,6 +55,7 @@ def test_flat_position_follows_the_view(matches):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int64, torch.bfloat16, torch.float64])
+@pytest.mark.sampled(2)
 def test_types(matches, dtype):
     x = (torch.arange(3 * 65).reshape(3, 65) * 11 % 200 * (torch.rand(65) > 0.2)).to(dtype)
     matches(lambda x: (x.sum(1), x.prod(0), x.max(0), x.min(1), x.all(1), x.any(), x.cumsum(0), x.cummax(1)), (x,))
