@@ -28,3 +28,7 @@ def _quick_collections():
     """PyTorch keeps millions of objects from earlier tests, which each full collection would go through again."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or MLIR's bindings would report what is frozen as a leak.

@@ -5,9 +5,10 @@ to what is in its whole tile. So a result that has far larger inputs nearby than
 padding or of a mask, is swamped, and a normalisation would magnify that. An infinity would spread in the same way.
 
     energy[pixel]    the sum over channels of (input * the typical weight for that channel) ** 2
-    margin[result]   MAX_CONTRAST ** 2 * (the energy in its window + the typical bias ** 2) - the energy nearby
+    margin[result]   limit ** 2 * (the energy in its window + the typical bias ** 2) - the energy nearby
 
-Each group of channels has its own. A result is trusted if its margin is finite and not negative.
+A more accurate algorithm has a higher limit, and each group of channels its own margins. A result is trusted if its
+margin is finite and not negative.
 """
 
 import math
@@ -27,7 +28,8 @@ from aicomp.passes.graph.rewrite import has_one_use
 from aicomp.passes.lower.graph_to_linalg import Source
 from aicomp.symbolic import Expr, expr, product
 
-MAX_CONTRAST = 32.0  # Errors then stay near 5e-5 of a pixel's typical result. In ResNets, photographs reach 7.
+MAX_GROWTH = 200.0  # Of errors, by the algorithm and the contrast together.
+LEAST_LIMIT = 12.0  # In ResNets, photographs reach a contrast of 7.
 LEAST_WEIGHT = 1e-12  # An input that would overflow in a transform then overflows in the energy too.
 
 
@@ -41,6 +43,7 @@ class Surroundings(NamedTuple):
     low: int
     before: int
     after: int
+    error_growth: float
 
     def pixel(self, result: Expr, number: Expr) -> Expr:
         return result * self.stride + (number - self.before) * self.dilation - self.low
@@ -99,14 +102,15 @@ def _margins_hold(
 ) -> ir.Value:
     result = tensor((*type_of(energies).shape[:2], *[axis.results for axis in axes]), DType.bool)
     nearby = tuple(expr(axis.before + axis.window + axis.after) for axis in axes)
+    limit = max(LEAST_LIMIT, MAX_GROWTH / math.prod(axis.error_growth for axis in axes))
     numbers = loop_index(result.shape + nearby)[result.rank :]
     at = (*result.index[:2], *map(Surroundings.pixel, axes, result.index[2:], numbers))
     energy, margin = Source(0, type_of(energies)).padded(at, 0), scalar.total(DType.float32)
     is_inside = scalar.holds(*[bound for pair in map(Surroundings.bounds, axes, numbers) for bound in pair])
-    term, operands = energy * scalar.select(is_inside, energy.like(MAX_CONTRAST**2), -1), [energies]
+    term, operands = energy * scalar.select(is_inside, energy.like(limit**2), -1), [energies]
     if floors is not None:
         operands.append(floors)
-        margin += scalar.load(1, DType.float32, result.index[1:2]) * MAX_CONTRAST**2
+        margin += scalar.load(1, DType.float32, result.index[1:2]) * limit**2
     body = (margin >= 0) & (margin < math.inf)
     nest = Nest(result, tuple(map(type_of, operands)), body, Reduction(nearby, "add", term))
     return write_nest(nest, operands, sizes).result

@@ -108,6 +108,17 @@ class Algorithm:
         """The number of inputs that it reads, and of products. The stride is less than the number of taps."""
         return (self.outputs - 1) * self.stride + self.taps
 
+    @property
+    def error_growth(self) -> float:
+        """The rounding error of its worst result over that of a direct sum, for random inputs and taps of one size."""
+
+        def variance(each: _Matrices, result: int) -> Fraction:
+            rows = zip(each.weight, each.input, each.output, strict=True)
+            return sum((sum(x * x for x in g) * sum(x * x for x in b) * a[result] ** 2 for g, b, a in rows), Fraction())
+
+        worst = max(sum(variance(each, result) for each in self._phases) for result in range(self.outputs))
+        return math.sqrt(worst / self.taps)
+
     def weight(self, taps: Vector) -> Vector:
         return [x for n, each in enumerate(self._phases) for x in _to_points(each.weight, taps[n :: self.stride])]
 

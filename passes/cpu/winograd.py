@@ -41,6 +41,7 @@ from aicomp.runtime.program import Status
 from aicomp.symbolic import ZERO, Expr, Shape, Size, ceil_divide, expr, unflatten
 
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
+RISKY_GAIN = 1.6  # Or by this much, where it is likely to fail the call.
 MAX_ORDERS = 36  # Multiplied over the axes. Rounding errors grow with it, and this is F(4 x 4, 3 x 3).
 MAX_UNROLLED = 81  # Points of a tile, or results that are written together.
 FEW_CHANNELS = 4  # As in a picture.
@@ -89,8 +90,9 @@ class Axis:
     @property
     def surroundings(self) -> contrast.Surroundings:
         reach, spare = (self.outputs - 1) * self.stride, self.pieces * self.taps - self.window
+        growth = self.algorithm.error_growth if self.algorithm else 1
         return contrast.Surroundings(
-            self.results, self.window, self.stride, self.dilation, self.low, reach, reach + spare
+            self.results, self.window, self.stride, self.dilation, self.low, reach, reach + spare, growth
         )
 
     def source_tile(self, tile: Expr, piece: Size) -> Expr:
@@ -134,7 +136,9 @@ def _plans(axes: Plan) -> Iterator[tuple[str, Plan]]:
                 yield name + f" along {[*choice]}" * (len(choice) < len(axes)), plan
 
 
-def _choose(op: Op, is_prepared: bool, hints: Sequence[int], lanes: int, decisions: Decisions) -> Plan | None:
+def _choose(
+    op: Op, is_prepared: bool, gain: float, hints: Sequence[int], lanes: int, decisions: Decisions
+) -> Plan | None:
     """Unless the filters' transform `is_prepared` ahead, each call pays for it."""
     source, other = map(type_of, op.operands)
     result, filter_shape = (op.type, other.shape) if op.name == "conv" else (other, op.type.shape)
@@ -172,7 +176,7 @@ def _choose(op: Op, is_prepared: bool, hints: Sequence[int], lanes: int, decisio
 
     if not (named := {name: plan for name, plan in _plans(direct) if is_possible(plan)}):
         return None
-    costs = {name: GAIN * cycles(plan) for name, plan in named.items()} | {"direct": cycles(direct)}
+    costs = {name: gain * cycles(plan) for name, plan in named.items()} | {"direct": cycles(direct)}
     return named.get(decisions.choose(lambda: f"algorithm {source} to {op.type}", sorted(costs, key=costs.__getitem__)))
 
 
@@ -332,10 +336,11 @@ def _require(condition: Scalar, value: Scalar) -> Scalar:
     return scalar.check(condition, value, Status.NOT_FINITE)
 
 
-def _may_be_blank(op: Op, steps: Sequence[contrast.Step]) -> bool:
-    """Raw data often has stretches of zeros. Without a bias they fail the call, and every layer loses the algorithm."""
-    is_raw = (FEW_CHANNELS - type_of(op.input).shape[1]).is_nonnegative()
-    return is_raw and not any(step.op["fn"] == "add" for step in steps)
+def _least_gain(op: Op, steps: Sequence[contrast.Step]) -> float:
+    """Raw pictures have blank parts, and sound has silences. Without a bias, those fail the call for every layer."""
+    channels, *pixels = type_of(op.input).shape[1:]
+    is_raw = len(pixels) == 1 or (FEW_CHANNELS - channels).is_nonnegative()
+    return RISKY_GAIN if is_raw and not any(step.op["fn"] == "add" for step in steps) else GAIN
 
 
 def _replace(op: Op, plan: Plan, steps: Sequence[contrast.Step], sizes: Sequence[ir.Value]) -> None:
@@ -362,6 +367,6 @@ def winograd(module: ir.Operation) -> None:
             elif operation.name in ("graph.conv", "graph.conv_filters"):
                 op = Op(operation)
                 is_prepared, steps = op.name == "conv" and op.operands[1] in steady, contrast.steps_after(op)
-                if not _may_be_blank(op, steps) and (plan := _choose(op, is_prepared, hints, lanes, decisions)):
+                if plan := _choose(op, is_prepared, _least_gain(op, steps), hints, lanes, decisions):
                     _replace(op, plan, steps, size_arguments(function))
     decisions.save()

@@ -34,7 +34,7 @@ def assert_each_pixel_matches(actual, expected):
     [
         (nn.Conv1d(64, 96, 3, padding=1), (200,), True),
         (nn.Conv1d(64, 64, 11, dilation=3, bias=False), (400,), False),
-        (nn.Conv1d(64, 64, 10, stride=3, bias=False), (900,), False),
+        (nn.Conv1d(64, 64, 10, stride=3), (900,), False),
         (nn.Conv2d(64, 64, 3, padding=1, bias=False), (24, 40), False),
     ],
     ids=str,
@@ -85,6 +85,12 @@ def test_a_first_layer_without_a_bias_leaves_the_algorithm_to_the_others(reruns)
     x = F.pad(torch.randn(1, 3, 96, 50), (0, 46))
     assert_each_pixel_matches(with_winograd(model, x)(x), model(x))
     assert not reruns
+
+
+def test_sound_without_a_bias_gives_up_a_small_gain():
+    x = torch.randn(1, 512, 2047)
+    texts = [aicomp.lower(nn.Conv1d(512, 512, 3, 2, bias=bias), (x,), stage="fused") for bias in (True, False)]
+    assert ["NOT_FINITE" in text for text in texts] == [True, False]
 
 
 def test_masked_inputs_stay_out_of_the_filters_gradient():
