@@ -30,6 +30,7 @@ from aicomp.symbolic import Expr, expr, product
 
 MAX_GROWTH = 200.0  # Of errors, by the algorithm and the contrast together.
 LEAST_LIMIT = 12.0  # In ResNets, photographs reach a contrast of 7.
+BACKWARD = 8  # Their gradients reach 22, and are only summed further. It is masks that have to be caught there.
 LEAST_WEIGHT = 1e-12  # An input that would overflow in a transform then overflows in the energy too.
 
 
@@ -43,7 +44,6 @@ class Surroundings(NamedTuple):
     low: int
     before: int
     after: int
-    error_growth: float
 
     def pixel(self, result: Expr, number: Expr) -> Expr:
         return result * self.stride + (number - self.before) * self.dilation - self.low
@@ -75,17 +75,25 @@ def steps_after(op: Op) -> list[Step]:
     return steps
 
 
-def trusted(op: Op, steps: Sequence[Step], axes: Sequence[Surroundings], sizes: Sequence[ir.Value]) -> ir.Value:
+def limit_for(error_growth: float, is_backward: bool) -> float:
+    return max(LEAST_LIMIT, MAX_GROWTH / error_growth) * (BACKWARD if is_backward else 1)
+
+
+def trusted(
+    op: Op, steps: Sequence[Step], axes: Sequence[Surroundings], limit: float, sizes: Sequence[ir.Value]
+) -> ir.Value:
     """Whether each result is: [sample, group, *results]. For the filters' gradient, all channels count alike."""
     channels = type_of(op.input).shape[1]
     if op.name != "conv":
-        return _margins_hold(_energies(op.input, full(1, (1, channels), DType.float32), sizes), None, axes, sizes)
+        return _margins_hold(
+            _energies(op.input, full(1, (1, channels), DType.float32), sizes), None, axes, limit, sizes
+        )
     filters = Array(op.operands[1])
     depth, groups = filters.shape[1], channels // filters.shape[1]
     weight, bias = _after(steps, filters, groups)
     typical = ((weight * weight).mean([1, 3]) + LEAST_WEIGHT**2).apply("sqrt").reshape((groups, depth))
     floors = None if bias is None else (bias * bias).mean([1]).reshape((groups,)).value
-    return _margins_hold(_energies(op.input, typical, sizes), floors, axes, sizes)
+    return _margins_hold(_energies(op.input, typical, sizes), floors, axes, limit, sizes)
 
 
 def _energies(image: ir.Value, weights: Array, sizes: Sequence[ir.Value]) -> ir.Value:
@@ -98,11 +106,10 @@ def _energies(image: ir.Value, weights: Array, sizes: Sequence[ir.Value]) -> ir.
 
 
 def _margins_hold(
-    energies: ir.Value, floors: ir.Value | None, axes: Sequence[Surroundings], sizes: Sequence[ir.Value]
+    energies: ir.Value, floors: ir.Value | None, axes: Sequence[Surroundings], limit: float, sizes: Sequence[ir.Value]
 ) -> ir.Value:
     result = tensor((*type_of(energies).shape[:2], *[axis.results for axis in axes]), DType.bool)
     nearby = tuple(expr(axis.before + axis.window + axis.after) for axis in axes)
-    limit = max(LEAST_LIMIT, MAX_GROWTH / math.prod(axis.error_growth for axis in axes))
     numbers = loop_index(result.shape + nearby)[result.rank :]
     at = (*result.index[:2], *map(Surroundings.pixel, axes, result.index[2:], numbers))
     energy, margin = Source(0, type_of(energies)).padded(at, 0), scalar.total(DType.float32)

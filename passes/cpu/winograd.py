@@ -90,9 +90,8 @@ class Axis:
     @property
     def surroundings(self) -> contrast.Surroundings:
         reach, spare = (self.outputs - 1) * self.stride, self.pieces * self.taps - self.window
-        growth = self.algorithm.error_growth if self.algorithm else 1
         return contrast.Surroundings(
-            self.results, self.window, self.stride, self.dilation, self.low, reach, reach + spare, growth
+            self.results, self.window, self.stride, self.dilation, self.low, reach, reach + spare
         )
 
     def source_tile(self, tile: Expr, piece: Size) -> Expr:
@@ -343,11 +342,12 @@ def _least_gain(op: Op, steps: Sequence[contrast.Step]) -> float:
     return RISKY_GAIN if is_raw and not any(step.op["fn"] == "add" for step in steps) else GAIN
 
 
-def _replace(op: Op, plan: Plan, steps: Sequence[contrast.Step], sizes: Sequence[ir.Value]) -> None:
+def _replace(op: Op, plan: Plan, steps: Sequence[contrast.Step], is_backward: bool, sizes: Sequence[ir.Value]) -> None:
+    limit = contrast.limit_for(math.prod(axis.algorithm.error_growth for axis in plan if axis.algorithm), is_backward)
     for step in steps[:-1]:  # The test reads all their numbers, which may be computed between them.
         step.op.operation.move_before(steps[-1].op.operation)
     with ir.InsertionPoint((steps[0].op if steps else op).operation), op.operation.location:
-        trusted = contrast.trusted(op, steps, [axis.surroundings for axis in plan], sizes)
+        trusted = contrast.trusted(op, steps, [axis.surroundings for axis in plan], limit, sizes)
         writer = _Writer(op, plan, sizes)
         write = writer.convolution if op.name == "conv" else writer.filters_gradient
         op.result.replace_all_uses_with(write(trusted))
@@ -361,6 +361,7 @@ def winograd(module: ir.Operation) -> None:
     decisions, prepares = Decisions(module), is_enabled(module, "split-prepare")
     for function in functions(module):
         steady = {value for value, port in input_ports(function) if port.is_weight and prepares}
+        is_backward = any(op.name == "graph.conv_filters" for op in operations(function.entry_block))
         for operation in operations(function.entry_block):
             if steady.issuperset(operation.operands):
                 steady.update(operation.results)
@@ -368,5 +369,5 @@ def winograd(module: ir.Operation) -> None:
                 op = Op(operation)
                 is_prepared, steps = op.name == "conv" and op.operands[1] in steady, contrast.steps_after(op)
                 if plan := _choose(op, is_prepared, _least_gain(op, steps), hints, lanes, decisions):
-                    _replace(op, plan, steps, size_arguments(function))
+                    _replace(op, plan, steps, is_backward, size_arguments(function))
     decisions.save()

@@ -100,3 +100,15 @@ def test_masked_inputs_stay_out_of_the_filters_gradient():
     with torch.enable_grad():
         found = [torch.autograd.grad(model(x), layer.weight, gradient) for model in (fast, layer)]
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+
+
+def test_gradients_may_vary_more_than_activations_but_a_mask_is_exact(reruns):
+    layer, x = nn.Conv2d(48, 48, 3, bias=False), torch.randn(2, 48, 18, 18, requires_grad=True)
+    fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 16, 16)
+    for scale, expected_reruns in [(0.05, 0), (0, 1)]:
+        gradient[..., 9:] *= scale
+        with torch.enable_grad():
+            found = [torch.autograd.grad(model(x), [x, layer.weight], gradient) for model in (fast, layer)]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+        assert len(reruns) == expected_reruns
+    assert not found[0][0][..., 11:].any()
