@@ -162,7 +162,7 @@ class Chooser:
                 ),
             )
         for generic in filter(_follows, flow.generics):
-            if (image := generic.inputs[0]) not in flow.fixed:
+            if generic.inputs and (image := generic.inputs[0]) not in flow.fixed:
                 source = self.chosen[flow.producers[image]].minor
                 self.chosen[generic] = min(
                     self.costs[generic], key=lambda c: c.arithmetic + self._edge(generic, c, image, source)

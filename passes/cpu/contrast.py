@@ -68,7 +68,7 @@ def steps_after(op: Op) -> list[Step]:
         if use.owner.name != "graph.binary" or (user := Op(use.owner.operation))["fn"] not in ("add", "mul"):
             break
         other = user.operands[1 - use.operand_number]
-        if (*[1] * rank, *type_of(other).shape)[-rank:] != (1, op.type.shape[1], *[1] * (rank - 2)):
+        if (*[1] * (rank - type_of(other).rank), *type_of(other).shape) != (1, op.type.shape[1], *[1] * (rank - 2)):
             break
         steps.append(Step(user, other))
         value = user.result

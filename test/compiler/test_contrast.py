@@ -80,6 +80,12 @@ def test_large_images_and_padding_beside_a_bias_run_once(reruns):
     torch.testing.assert_close(fast(x), model(x))
 
 
+def test_an_addend_with_more_axes_is_no_bias():
+    layer, x, shifts = nn.Conv1d(64, 64, 7), torch.randn(1, 64, 400), torch.randn(3, 1, 64, 1)
+    shifted = lambda x: layer(x) + shifts
+    torch.testing.assert_close(with_winograd(shifted, x)(x), shifted(x), rtol=1e-5, atol=2e-5)
+
+
 def test_a_first_layer_without_a_bias_leaves_the_algorithm_to_the_others(reruns):
     model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.Sigmoid(), nn.Conv2d(64, 64, 3))
     x = F.pad(torch.randn(1, 3, 96, 50), (0, 46))
