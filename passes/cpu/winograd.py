@@ -44,6 +44,7 @@ GAIN = 1.15  # It must win by this much, since it costs memory and a little accu
 RISKY_GAIN = 1.6  # Or by this much, where it is likely to fail the call.
 MAX_ORDERS = 36  # Multiplied over the axes. Rounding errors grow with it, and this is F(4 x 4, 3 x 3).
 MAX_UNROLLED = 81  # Points of a tile, or results that are written together.
+MAX_RESULT = 4096.0  # Each result is held to this too, since one large channel can hide the others from `contrast`.
 FEW_CHANNELS = 4  # As in a picture.
 MAX_GROWTH = 4  # Of the filters' memory.
 POINT_CYCLES, ORDER_CYCLES = 1.5, 0.2  # A transform of one vector, for each point: to move it, and for its sums.
@@ -221,7 +222,8 @@ class _Writer:
                 return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
             result = self._transform(Algorithm.output, "points", product, rows)
-            return _require(trusted[(index[0], index[1] // group_size, *index[2:])], result)
+            is_trusted = trusted[(index[0], index[1] // group_size, *index[2:])]
+            return _require(is_trusted & (abs(result) < MAX_RESULT), result)
 
         factors = [
             self._inputs(),

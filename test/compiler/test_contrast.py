@@ -1,4 +1,4 @@
-"""Winograd's algorithm gives way wherever its rounding would swamp a small result, and nowhere else."""
+"""Winograd's algorithm gives way where its rounding would swamp a small result."""
 
 import math
 
@@ -65,19 +65,32 @@ def test_a_large_channel_with_small_weights_hides_nothing():
     assert_each_pixel_matches(with_winograd(layer, x)(x), layer(x))
 
 
-def test_large_images_and_padding_beside_a_bias_run_once(reruns):
+def test_even_images_and_padding_beside_a_bias_run_once(reruns):
     model = nn.Sequential(nn.Conv1d(64, 64, 7, bias=False), nn.BatchNorm1d(64)).eval().requires_grad_(False)
     model[1].bias.normal_()
     x = torch.randn(2, 64, 400)
     fast, padded = with_winograd(model, x), F.pad(x[..., :201], (0, 199))
-    for image in (x, x * 1e8, padded, x * 0):
+    for image in (x, x * 100, padded, x * 0):
         assert_each_pixel_matches(fast(image), model(image))
     assert not reruns
     model[1].bias.zero_()
     assert_each_pixel_matches(fast(padded), model(padded))
     assert len(reruns) == 1
+    assert_each_pixel_matches(fast(x * 1e8), model(x * 1e8))
     model[0].weight[3, 5, 2] = math.inf
     torch.testing.assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("hider", ["bias", "channels"])
+def test_a_huge_channel_hides_no_huge_step_in_the_others(hider):
+    layer, x = nn.Conv1d(64, 64, 7).requires_grad_(False), torch.randn(1, 64, 400)
+    x[:, 32:, 201:] *= 1e6
+    if hider == "bias":
+        layer.bias[0] = 1e6
+    else:
+        layer.weight[32:, :32] = 0
+        x[:, :32] *= 1e6
+    assert_each_pixel_matches(with_winograd(layer, x)(x)[:, 32:], layer(x)[:, 32:])
 
 
 def test_an_addend_with_more_axes_is_no_bias():
