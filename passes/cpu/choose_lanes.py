@@ -32,6 +32,7 @@ STRIDED = 0.3  # What a contraction loses when each step of its innermost loop i
 PART_FILLED = 0.15  # What vectors along a symbolic size lose in calls where it is small.
 WEIGHT_RATE = 6.0  # Bytes per cycle that one core draws from memory.
 REUSE = 24  # Rows that must share a panel of an input for packing it on each call to pay.
+BRIEF = 1 << 22  # Steps of a reduction, which take a few milliseconds at most.
 RIVAL = 1.3  # A choice that costs more than this times the best is not worth measuring.
 ANY_AXIS = -1  # The minor axis of a tensor that is written one element at a time.
 
@@ -226,6 +227,8 @@ class Chooser:
             set_attributes(generic.operation, lanes=choice.vectorised.lanes)
             if generic.nest.is_view and generic.result not in flow.constants:
                 self._unroll_transpose(generic, choice.minor, sources[inputs[0]])
+            if self._is_brief_preparation(generic):
+                set_attributes(generic.operation, unroll=[1] * generic.nest.type.rank)
             if moved:
                 rewritten.append((generic, moved, inputs))
             destination = flow.fixed.get(generic.result)
@@ -243,6 +246,12 @@ class Chooser:
         for (value, _), copy in copies.items():
             if value in lookups:
                 self._share(value, read_nest(copy.owner.operation))
+
+    def _is_brief_preparation(self, generic: Generic) -> bool:
+        """Whether it is a reduction that runs only once, and too briefly to repay compiling a large tile."""
+        nest, flow = generic.nest, self.flow
+        is_plain = nest.reduction is not None and not nest.factors and "unroll" not in generic.attributes
+        return is_plain and generic.result in flow.constants and flow.measure(product(nest.extents)) <= BRIEF
 
     def _prepared_tables(self) -> set[ir.Value]:
         """Those that a contraction reads, and anything else only by indices from data, as a tied embedding does."""

@@ -1,5 +1,6 @@
 """Winograd's algorithm gives way where its rounding would swamp a small result."""
 
+import itertools
 import math
 
 import pytest
@@ -27,6 +28,11 @@ def with_winograd(model, x):
 def assert_each_pixel_matches(actual, expected):
     """As a normalisation over the channels would see it."""
     torch.testing.assert_close(*(F.normalize(y, dim=1, eps=1e-30) for y in (actual, expected)), rtol=0, atol=2e-5)
+
+
+def assert_each_channel_matches(actual, expected):
+    size = expected.abs().amax(-1, keepdim=True)
+    torch.testing.assert_close(actual / size, expected / size, rtol=0, atol=5e-5)
 
 
 @pytest.mark.parametrize(
@@ -65,32 +71,87 @@ def test_a_large_channel_with_small_weights_hides_nothing():
     assert_each_pixel_matches(with_winograd(layer, x)(x), layer(x))
 
 
-def test_even_images_and_padding_beside_a_bias_run_once(reruns):
-    model = nn.Sequential(nn.Conv1d(64, 64, 7, bias=False), nn.BatchNorm1d(64)).eval().requires_grad_(False)
-    model[1].bias.normal_()
-    x = torch.randn(2, 64, 400)
-    fast, padded = with_winograd(model, x), F.pad(x[..., :201], (0, 199))
-    for image in (x, x * 100, padded, x * 0):
-        assert_each_pixel_matches(fast(image), model(image))
+def test_even_images_of_any_scale_and_zero_padding_run_once(reruns):
+    layer, x = nn.Conv1d(64, 64, 7, bias=False).requires_grad_(False), torch.randn(2, 64, 400)
+    fast, padded = with_winograd(layer, x), F.pad(x[..., :201], (0, 199))
+    for image in (x, x * 1e8, x * 1e-8, padded, x * 0):
+        assert_each_pixel_matches(fast(image), layer(image))
+    assert not fast(padded)[..., 201:].any()
     assert not reruns
-    model[1].bias.zero_()
-    assert_each_pixel_matches(fast(padded), model(padded))
+    layer.weight[3, 5, 2] = math.inf
+    for image in (x, x * 0):
+        torch.testing.assert_close(fast(image), layer(image), equal_nan=True)
+
+
+def test_only_zeros_count_as_padding():
+    layer, x = nn.Conv1d(64, 64, 7, bias=False), torch.randn(1, 64, 400)
+    fast = with_winograd(layer, x)
+    for loud in (1, 1e-24):
+        image = torch.cat([x[..., :201] * 1e-30, x[..., 201:] * loud], -1)
+        assert_each_pixel_matches(fast(image) * 1e15, layer(image) * 1e15)
+
+
+def test_a_small_input_beside_large_biases_runs_once(reruns):
+    model = nn.Sequential(nn.Conv1d(64, 64, 7, bias=False), nn.BatchNorm1d(64)).eval().requires_grad_(False)
+    model[1].bias.uniform_(0.5, 1)
+    x = torch.randn(2, 64, 400)
+    x[..., 201:] *= 1e-4
+    fast = with_winograd(model, x)
+    assert_each_pixel_matches(fast(x), model(x))
+    assert not reruns
+    model[1].bias[7] = 0
+    assert_each_channel_matches(fast(x)[..., 201:], model(x)[..., 201:])
     assert len(reruns) == 1
-    assert_each_pixel_matches(fast(x * 1e8), model(x * 1e8))
-    model[0].weight[3, 5, 2] = math.inf
-    torch.testing.assert_close(fast(x), model(x))
 
 
-@pytest.mark.parametrize("hider", ["bias", "channels"])
-def test_a_huge_channel_hides_no_huge_step_in_the_others(hider):
+def hide_behind_a_bias(layer, x, step):
+    layer.bias[:32] = step
+    x[..., 201:] *= step
+
+
+def hide_behind_channels(layer, x, step):
+    layer.weight[32:, :32] = 0
+    x[:, :32] *= step
+    x[:, 32:, 201:] *= step
+
+
+def hide_behind_one_channel_from_one_filter(layer, x, step):
+    layer.weight[40, 0] = 0
+    x[:, 0] *= 10 * step
+    x[:, 1:, 201:] *= step
+
+
+def hide_behind_large_filters(layer, x, step):
+    layer.weight[:32, :32] *= step
+    x[:, 32:, 201:] *= step
+
+
+def hide_under_masked_taps(layer, x, step):
+    layer.weight[..., 3:] = 0
+    x[..., 4:] *= step
+    return 2
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        hide_behind_a_bias,
+        hide_behind_channels,
+        hide_behind_one_channel_from_one_filter,
+        hide_behind_large_filters,
+        hide_under_masked_taps,
+    ],
+)
+def test_nothing_hides_a_step_from_any_filter(hide):
     layer, x = nn.Conv1d(64, 64, 7).requires_grad_(False), torch.randn(1, 64, 400)
-    x[:, 32:, 201:] *= 1e6
-    if hider == "bias":
-        layer.bias[0] = 1e6
-    else:
-        layer.weight[32:, :32] = 0
-        x[:, :32] *= 1e6
-    assert_each_pixel_matches(with_winograd(layer, x)(x)[:, 32:], layer(x)[:, 32:])
+    fast = with_winograd(layer, x)
+    for step, scale in itertools.product((30, 100, 300, 1e3, 1e6), (1, 1e-6)):
+        layer.reset_parameters()
+        x.normal_()
+        quiet = hide(layer, x, step) or 195
+        layer.bias *= scale
+        x *= scale
+        assert_each_channel_matches(fast(x)[..., :quiet], layer(x)[..., :quiet])
 
 
 def test_an_addend_with_more_axes_is_no_bias():
@@ -112,22 +173,26 @@ def test_sound_without_a_bias_gives_up_a_small_gain():
     assert ["NOT_FINITE" in text for text in texts] == [True, False]
 
 
-def test_masked_inputs_stay_out_of_the_filters_gradient():
-    layer, x = nn.Conv2d(48, 48, 3, bias=False), torch.randn(2, 48, 18, 18)
-    fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 16, 16)
-    x[..., 11:], gradient[..., 9:] = 1e9, 0
-    with torch.enable_grad():
-        found = [torch.autograd.grad(model(x), layer.weight, gradient) for model in (fast, layer)]
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+@pytest.mark.parametrize(("stride", "padding"), [(1, 2), (2, 1)])
+def test_masked_inputs_stay_out_of_the_filters_gradient(stride, padding):
+    layer, x = nn.Conv2d(64, 64, 3, stride, padding, bias=False), torch.randn(4, 64, 31, 31)
+    fast, gradient = aicomp.compile(layer, fallback=False), torch.randn_like(layer(x))
+    for edge, faint, others in itertools.product(range(6, 10), (0, 1e-9), (1, 1e9)):
+        image, masked = x.clone(), gradient.clone()
+        image[:, :32] *= others
+        image[:, 32:, :, edge * stride + 2 - padding :], masked[..., edge:] = 1e9, masked[..., edge:] * faint
+        with torch.enable_grad():
+            found = [torch.autograd.grad(model(image), layer.weight, masked)[0][:, 32:] for model in (fast, layer)]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
 
 
-def test_gradients_may_vary_more_than_activations_but_a_mask_is_exact(reruns):
+def test_uneven_and_masked_gradients_run_once_and_a_mask_is_exact(reruns):
     layer, x = nn.Conv2d(48, 48, 3, bias=False), torch.randn(2, 48, 18, 18, requires_grad=True)
     fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 16, 16)
-    for scale, expected_reruns in [(0.05, 0), (0, 1)]:
+    for scale in (0.05, 0):
         gradient[..., 9:] *= scale
         with torch.enable_grad():
             found = [torch.autograd.grad(model(x), [x, layer.weight], gradient) for model in (fast, layer)]
         torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
-        assert len(reruns) == expected_reruns
     assert not found[0][0][..., 11:].any()
+    assert not reruns

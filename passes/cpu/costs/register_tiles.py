@@ -63,7 +63,7 @@ class Vectorised:
     nest: Nest
     lanes: int
     target: CpuTarget
-    unroll: Tile = ()  # What a map's tile must be, in the loops without lanes.
+    unroll: Tile = ()  # What its tile must be, in the loops without lanes.
     reads_blocks: bool = False  # Whether a vector that starts elsewhere than at a multiple of the lanes is a gather.
     reach: Expr | None = None  # See reach.py.
 
@@ -195,7 +195,7 @@ class Vectorised:
     def candidates(self, sizes: Tile) -> Iterator[dict[int, int]]:
         """Tiles that fit the registers, as {loop: rows or vectors}."""
         nest, rank = self.nest, self.nest.type.rank
-        if self.lanes == NO_LANES or not nest.reduction:
+        if self.lanes == NO_LANES or not nest.reduction or self.unroll:
             yield (dict(enumerate(self.unroll)) or self._stencil_rows()) | {self.lanes: 1}
             return
         parallel = [axis for axis in range(rank) if nest.extents[axis] != 1 and axis != self.lanes]
