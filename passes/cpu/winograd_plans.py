@@ -17,6 +17,7 @@ from aicomp.symbolic import Expr, Size, ceil_divide, expr
 MAX_ORDERS = 36  # Multiplied over the axes. Rounding errors grow with it, and this is F(4 x 4, 3 x 3).
 MAX_UNROLLED = 81  # Points of a tile, or results that are written together.
 MAX_GROWTH = 4  # Of the filters' memory.
+ENERGY_CYCLES, TAP_CYCLES = 4.0, 8.0  # The test of contrast, for a vector of inputs and for one of taps.
 POINT_CYCLES, ORDER_CYCLES = 1.5, 0.2  # A transform of one vector, for each point: to move it, and for its sums.
 
 
@@ -133,6 +134,9 @@ def choose_plan(
         return None
     direct = _axes(op)
 
+    windows = batch * math.prod(axis.results.evaluate(hints) * axis.window for axis in direct) * (channels // depth)
+    testing = (source.size.evaluate(hints) * ENERGY_CYCLES + windows * direct[-1].stride * TAP_CYCLES) / lanes
+
     def terms(plan: Plan) -> int:
         return math.prod(axis.points * axis.pieces for axis in plan)
 
@@ -143,6 +147,7 @@ def choose_plan(
         transform = math.prod(axis.points for axis in plan) * (POINT_CYCLES + ORDER_CYCLES * orders) * bool(orders)
         skipped = math.prod(axis.stride for axis in plan if not axis.algorithm)
         transforms = tiles * (math.ceil(channels / lanes) * skipped + math.ceil(filters / lanes)) * transform
+        transforms += testing * bool(orders)
         weight_bytes = 4 * terms(plan) * depth * filters
         if is_prepared:
             return float(max(products, weight_bytes / WEIGHT_RATE) + transforms)

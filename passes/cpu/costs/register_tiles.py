@@ -121,7 +121,8 @@ class Vectorised:
         finish = work(nest.body) * self.width + 2 * LOAD + LANE_SUM * self.reduces_lanes
         per_tile = np.zeros(len(tiles)) + finish * points(range(rank)) + sum(map(loading, loads_in(nest.body)))
         if self.picks_points:
-            per_tile = np.zeros(len(tiles)) + 0.7 * finish + 2 * LOAD * (points(range(rank)) + len(nest.loads))
+            moving = LOAD * points(range(rank)) + sum(map(self._load_cycles, nest.loads))
+            per_tile = np.zeros(len(tiles)) + 0.7 * finish + 2 * moving
         if nest.reduction:
             loads = sum(loading(load) / self._steps_sharing(load) for load in nest.term_loads)
             arithmetic = self.width * sum(cycles * points(axes) for axes, cycles in self._term_cycles.items())
