@@ -10,7 +10,7 @@ The filters' gradient is the same backwards: G' (sum over tiles of V * A g A') G
 They are ordinary nests, so U is prepared ahead if w is a weight, and V and M become stages of one kernel. Each
 transform selects its row of the matrix by its index, and `aicomp.unroll` makes that a constant. The transforms mix a
 tile's pixels, so an infinity would become NaN in its neighbours, and a large number would swamp small ones with its
-rounding error. An image in which `contrast` finds either fails the call, which then runs again without this pass.
+rounding error. A result that is not finite, or too much `contrast`, fails the call, which runs again without this pass.
 """
 
 import math

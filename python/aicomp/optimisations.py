@@ -33,6 +33,11 @@ OPTIMISATIONS = {
 }
 
 
+def may_use_winograd(graph: str, disable: Iterable[str]) -> bool:
+    """Whether the code for a graph may have to leave a call to code without that algorithm."""
+    return "graph.conv" in graph and "winograd" not in disable
+
+
 def check_names(names: Iterable[str]) -> None:
     if unknown := sorted(set(names) - OPTIMISATIONS.keys()):
         raise CompileError(f"cannot disable {', '.join(map(repr, unknown))}: the names are {', '.join(OPTIMISATIONS)}")

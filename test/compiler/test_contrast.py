@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import aicomp
+from aicomp.frontend import backoff
 from aicomp.frontend.launch import Launcher
 
 
@@ -18,6 +20,12 @@ def reruns(monkeypatch):
     statuses, recover = [], Launcher.recover
     monkeypatch.setattr(Launcher, "recover", lambda self, *args: statuses.append(args[0]) or recover(self, *args))
     return statuses
+
+
+@pytest.fixture(autouse=True)
+def without_pauses(monkeypatch):
+    """Each call faces the test, however many have failed it."""
+    monkeypatch.setattr(backoff, "PATIENCE", 1000)
 
 
 def with_winograd(model, x):
@@ -152,6 +160,27 @@ def test_nothing_hides_a_step_from_any_filter(hide):
         layer.bias *= scale
         x *= scale
         assert_each_channel_matches(fast(x)[..., :quiet], layer(x)[..., :quiet])
+
+
+def test_random_mixtures_of_steps_and_uneven_weights(reruns):
+    layer, chance = nn.Conv2d(64, 64, 3, padding=1).requires_grad_(False), random.Random(0)
+    x, weight, bias = torch.randn(1, 64, 28, 28), layer.weight, layer.bias
+    fast = with_winograd(layer, x)
+    for _ in range(200):
+        for tensor in (x, weight, bias):
+            tensor.normal_()
+        some, others = (torch.rand(64) < chance.choice([0.03, 0.5, 0.97]) for _ in range(2))
+        right = torch.arange(28) > chance.randrange(27)
+        filters, channels = some[:, None, None, None], others[:, None, None]
+        parts = [(x, right), (x, channels), (x, right & ~channels), (bias, some), (bias, torch.tensor(True))]
+        parts += [(weight, filters), (weight, filters & channels), (weight, filters & (torch.arange(3) > 0))]
+        for tensor, part in chance.sample(parts, 3):
+            tensor *= torch.where(part, 10 ** chance.uniform(-4, 4), 1)
+        terms = F.conv2d(x * x, weight * weight, bias * bias, padding=1).sqrt()
+        errors = (fast(x) - layer(x)) / terms
+        assert errors.abs().max() < 1e-3
+        assert errors.square().mean(1).sqrt().max() < 1e-4
+    assert 0 < len(reruns) < 150
 
 
 def test_an_addend_with_more_axes_is_no_bias():

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from aicomp.frontend import codegen, private
+from aicomp.frontend.backoff import Backoff
 from aicomp.frontend.devices import Device
 from aicomp.frontend.samples import Sample
 from aicomp.frontend.weights import Watch
+from aicomp.optimisations import may_use_winograd
 from aicomp.runtime.program import Program, Status
 from aicomp.target import Target
 
@@ -48,6 +50,7 @@ class Launcher:
         self._lock = threading.Lock()
         self._prepared: dict[tuple[int, ...], _Prepared] = {}
         self._latest: tuple[int, ...] = ()
+        self._backoff = Backoff() if may_use_winograd(part.graph, part.disable) else None
 
     def entry(self, weights: Sequence[Tensor]) -> Callable[..., int]:
         """The entry point, ready for these values of the inputs in `program.prepared_from`."""
@@ -56,7 +59,7 @@ class Launcher:
             with self._lock:
                 prepared = self._refresh(weights)
         run: Callable[..., int] = prepared.executable.run
-        return run
+        return self._backoff.around(run) if self._backoff else run
 
     @property
     def watch(self) -> Watch | None:
