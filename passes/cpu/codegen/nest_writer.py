@@ -52,7 +52,7 @@ class NestWriter:
         self.memory, self.offset, self.rank = memory, offset, nest.type.rank
         self.ranges = list(ranges)
         self.steps = [axis for axis in range(self.rank, len(nest.extents)) if nest.extents[axis] != 1]
-        self.streams = find_streams(self.nest, schedule, self.ranges)
+        self.streams = find_streams(self.nest, schedule, self.ranges, emitter.lanes)
         self.is_matrix_product = bool(nest.factors)
         tile = list(schedule.tile)
         self.rolled: int | None = None  # A loop that runs in short stretches, within which addresses are linear.

@@ -22,7 +22,7 @@ LINE_BYTES = 64
 ROWS_AHEAD = 32  # Each is on another page, so the processor has to look many up at once.
 DISTANT_BYTES = 2048  # The hardware follows shorter strides by itself.
 NEAR_BYTES = 12 << 10  # Two such slabs and the other factor fit an L1 cache.
-MOST_LINES = 4  # To fetch in one step, at a pace that is known only at run time.
+MOST_LINES, WIDE_LINES = 4, 2  # To fetch in one step, at a pace that is known only at run time.
 SLACK = 1.2  # How much padding a slab may hold and still count as contiguous.
 
 
@@ -37,6 +37,7 @@ class Stream:
     own: tuple[tuple[int, Range], ...]  # That loop, and those around it.
     jump: int  # What to add after its last slab, to reach the first of the next time round.
     is_dot: bool  # The lanes run along the sum, so each step has its own prefetches.
+    is_wide: bool  # A vector is a whole line, so a step is long enough to hide prefetches that turn out to be needless.
 
     @property
     def line(self) -> int:
@@ -45,7 +46,9 @@ class Stream:
     @property
     def is_dense(self) -> bool:
         """Whether it takes a prefetch in each step of the innermost loop, as a burst of them would stall."""
-        return self.steps.is_constant and self.slab / self.steps.constant > self.line / 3
+        if not self.steps.is_constant:
+            return self.is_wide and not self.is_dot
+        return self.slab / self.steps.constant > self.line / 3
 
     @property
     def is_near(self) -> bool:
@@ -70,10 +73,11 @@ class Stream:
             emitter, tile, self.load.data.index[0].substitute(corner) + self.slab + is_last * self.jump
         )
         first = start + progress * pace // count
-        if not pace.is_constant and not self.is_dot:
+        if not (pace.is_constant or self.is_dot or self.is_wide):
             emitter.repeat([0, pace, self.line], lambda offset: emitter.prefetch(memory, first + offset, self.is_near))
             return
-        lines = min(max(step * count // self.line, 1), MOST_LINES)  # What a step reads, and so the quickest pace.
+        read = max(step * count // self.line, 1)  # By a step, which is the quickest pace.
+        lines = min(read, MOST_LINES if self.is_dot else WIDE_LINES)
         spread = [pace * part // lines for part in range(lines)]
         for offset in map(expr, range(0, pace.constant, self.line)) if pace.is_constant else spread:
             emitter.prefetch(memory, first + offset, self.is_near)
@@ -113,16 +117,16 @@ def _trips(span: Range, step: int) -> Expr:
     return expr(ceil_divide(max(span.lengths), step)) if span.lengths else (span.length + step - 1) // step
 
 
-def find_streams(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range]) -> list[Stream | RowStream]:
+def find_streams(nest: Nest, schedule: NestSchedule, ranges: Sequence[Range], lanes: int) -> list[Stream | RowStream]:
     """One for each tensor in the factor: a quantised weight has scales too."""
     parts = nest.factors or (nest.body,) * nest.is_view
     factor = [part for part in parts if nest.operand_of(part) == schedule.prefetch][:1]
     loads = {load.data.operand: load for load in reversed(loads_in(*factor)) if not load.args}
-    return [stream for load in loads.values() if (stream := _find_stream(nest, load, schedule, ranges))]
+    return [stream for load in loads.values() if (stream := _find_stream(nest, load, schedule, ranges, lanes))]
 
 
 def _find_stream(
-    nest: Nest, load: Scalar, schedule: NestSchedule, ranges: Sequence[Range]
+    nest: Nest, load: Scalar, schedule: NestSchedule, ranges: Sequence[Range], lanes: int
 ) -> Stream | RowStream | None:
     """None leaves it to the hardware's prefetcher."""
     if not (own := [axis for axis in schedule.order if axis in nest.axes_of(load)]):
@@ -151,4 +155,6 @@ def _find_stream(
         jump = onwards.constant - slab.constant * ceil_divide(max(span.lengths), rows)
     around = tuple((axis, ranges[axis]) for axis in own)
     outer, is_dot = (own[-1], span, rows), schedule.lanes >= rank
-    return Stream(nest, load, rows * depth.constant, tuple(inner), steps, outer, around, jump, is_dot)
+    return Stream(
+        nest, load, rows * depth.constant, tuple(inner), steps, outer, around, jump, is_dot, 4 * lanes >= LINE_BYTES
+    )
