@@ -22,7 +22,7 @@ LINE_BYTES = 64
 ROWS_AHEAD = 32  # Each is on another page, so the processor has to look many up at once.
 DISTANT_BYTES = 2048  # The hardware follows shorter strides by itself.
 NEAR_BYTES = 12 << 10  # Two such slabs and the other factor fit an L1 cache.
-MOST_LINES, WIDE_LINES = 4, 2  # To fetch in one step, at a pace that is known only at run time.
+MOST_LINES, WIDE_LINES = 4, 2  # To fetch at once, at a pace that is known only at run time.
 SLACK = 1.2  # How much padding a slab may hold and still count as contiguous.
 
 
