@@ -12,7 +12,7 @@ from aicomp.dialects.nest import Nest
 from aicomp.dialects.scalar import TRUE, Scalar, holds
 from aicomp.passes.cpu.codegen import approximations
 from aicomp.passes.cpu.codegen.emitter import Emitter, Mask
-from aicomp.passes.cpu.codegen.prefetch import Stream, find_streams
+from aicomp.passes.cpu.codegen.prefetch import find_streams
 from aicomp.passes.cpu.codegen.scaled_sums import FEW_ROWS, ScaledSum, find_scaled_sum
 from aicomp.passes.cpu.codegen.segments import Block, NestSchedule, Range, Segment, cut
 from aicomp.symbolic import Expr, Variable, expr
@@ -231,7 +231,7 @@ class NestWriter:
             if axis is None:
                 return accumulate(inner, carried)
             is_small = self.is_matrix_product and emitter.lanes <= 8 and len(terms) in SMALL_TILES
-            is_paced = any(isinstance(stream, Stream) and not stream.steps.is_constant for stream in dense)
+            is_paced = any(stream.is_paced for stream in dense)
             count = math.gcd(STEPS_PER_TRIP if is_small else PACED_STEPS if is_paced else 1, inner[axis].size)
 
             def trip(number: Expr, values: list[ir.Value]) -> list[ir.Value]:

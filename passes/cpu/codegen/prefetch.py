@@ -44,11 +44,14 @@ class Stream:
         return LINE_BYTES // self.load.dtype.bytes
 
     @property
+    def is_paced(self) -> bool:
+        """Whether its steps prefetch at a pace that is known only at run time."""
+        return self.is_wide and not (self.is_dot or self.steps.is_constant)
+
+    @property
     def is_dense(self) -> bool:
         """Whether it takes a prefetch in each step of the innermost loop, as a burst of them would stall."""
-        if not self.steps.is_constant:
-            return self.is_wide and not self.is_dot
-        return self.slab / self.steps.constant > self.line / 3
+        return self.slab / self.steps.constant > self.line / 3 if self.steps.is_constant else self.is_paced
 
     @property
     def is_near(self) -> bool:
@@ -102,7 +105,7 @@ class RowStream:
     load: Scalar
     lanes: int
     rows: int  # The loop that crosses them.
-    is_dense = True
+    is_dense, is_paced = True, False
 
     def prefetch(self, emitter: Emitter, tile: Mapping[int, Block], count: int) -> None:
         """The same piece of a later row."""
