@@ -9,9 +9,9 @@ padding or of a mask, is swamped, and a normalisation would magnify that.
     noise[tile]     the energy of all its inputs
     signal[result]  the energy in its window, but of each pixel no more than UNEVEN * least * the tap's least share
 
-The call fails unless noise <= limit ** 2 * (signal + BIAS * the least bias ** 2). So it holds for every filter, within
-those two factors, however large another's inputs or bias are. A window of nothing but zeros is exempt, because its
-result is set to zero. A more accurate algorithm has a higher limit, and each group of channels is judged alone.
+The call fails unless noise <= limit ** 2 * (signal + BIAS * the least bias ** 2). Channels and taps are judged apart,
+so a filter that reads one channel at only some taps is credited with the others too. A window of nothing but zeros is
+exempt, because its result is set to zero. A more accurate algorithm has a higher limit, and each group is judged alone.
 """
 
 import math

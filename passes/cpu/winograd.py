@@ -10,7 +10,7 @@ The filters' gradient is the same backwards: G' (sum over tiles of V * A g A') G
 They are ordinary nests, so U is prepared ahead if w is a weight, and V and M become stages of one kernel. Each
 transform selects its row of the matrix by its index, and `aicomp.unroll` makes that a constant. The transforms mix a
 tile's pixels, so an infinity would become NaN in its neighbours, and a large number would swamp small ones with its
-rounding error. A result that is not finite, or too much `contrast`, fails the call, which runs again without this pass.
+rounding error. A result that is too large, or too much `contrast`, fails the call, which runs again without this pass.
 """
 
 import math
@@ -40,6 +40,7 @@ from aicomp.symbolic import ZERO, Expr, Shape, Size, expr, unflatten
 
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
 RISKY_GAIN = 1.6  # Or by this much, where it is likely to fail the call.
+MAX_RESULT = 4096.0  # `contrast` misses a large channel that a filter reads at only some taps.
 FEW_CHANNELS = 4  # As in a picture.
 
 
@@ -84,7 +85,7 @@ class _Writer:
             def product(*numbers: int) -> Scalar:
                 return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
-            result = _finite(self._transform(Algorithm.output, "points", product, rows))
+            result = _below(MAX_RESULT, self._transform(Algorithm.output, "points", product, rows))
             return scalar.select(filled[(index[0], index[1] // group_size, *index[2:])], result, 0)
 
         factors = [
@@ -116,7 +117,7 @@ class _Writer:
                 return products[(*self._of_points(numbers), *index[:2])]
 
             taps = unflatten(index[2], [expr(axis.window) for axis in axes])
-            return _finite(self._transform(Algorithm.weight_back, "points", product, taps))
+            return _below(math.inf, self._transform(Algorithm.weight_back, "points", product, taps))
 
         shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles]
         factors = [self._inputs(heeded), self._map(shape, [gradient, filled], gradients, self.points)]
@@ -199,8 +200,8 @@ def _masked(image: Source, index: Shape, mask: Source | None = None) -> Scalar:
     return scalar.select(mask.padded((index[0], ZERO, *index[2:]), False), value, 0) if mask else value
 
 
-def _finite(value: Scalar) -> Scalar:
-    return scalar.check(abs(value) < math.inf, value, Status.NOT_FINITE)
+def _below(limit: float, value: Scalar) -> Scalar:
+    return scalar.check(abs(value) < limit, value, Status.NOT_FINITE)
 
 
 def _least_gain(op: Op, steps: Sequence[Step]) -> float:

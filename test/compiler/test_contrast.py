@@ -79,13 +79,14 @@ def test_a_large_channel_with_small_weights_hides_nothing():
     assert_each_pixel_matches(with_winograd(layer, x)(x), layer(x))
 
 
-def test_even_images_of_any_scale_and_zero_padding_run_once(reruns):
+def test_even_images_and_zero_padding_run_once(reruns):
     layer, x = nn.Conv1d(64, 64, 7, bias=False).requires_grad_(False), torch.randn(2, 64, 400)
     fast, padded = with_winograd(layer, x), F.pad(x[..., :201], (0, 199))
-    for image in (x, x * 1e8, x * 1e-8, padded, x * 0):
+    for image in (x, x * 100, x * 1e-8, padded, x * 0):
         assert_each_pixel_matches(fast(image), layer(image))
     assert not fast(padded)[..., 201:].any()
     assert not reruns
+    assert_each_pixel_matches(fast(x * 1e8), layer(x * 1e8))
     layer.weight[3, 5, 2] = math.inf
     for image in (x, x * 0):
         torch.testing.assert_close(fast(image), layer(image), equal_nan=True)
@@ -160,6 +161,14 @@ def test_nothing_hides_a_step_from_any_filter(hide):
         layer.bias *= scale
         x *= scale
         assert_each_channel_matches(fast(x)[..., :quiet], layer(x)[..., :quiet])
+
+
+@pytest.mark.parametrize("filters", [1, 64])
+def test_a_huge_channel_that_is_read_at_one_side_spoils_no_border(filters):
+    layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False), torch.randn(1, 64, 28, 28)
+    layer.weight[:filters, 0, :, 1:] = 0
+    x[:, 0] *= 1e6
+    assert_each_channel_matches(with_winograd(layer, x)(x)[:, :filters, :, 0], layer(x)[:, :filters, :, 0])
 
 
 def test_random_mixtures_of_steps_and_uneven_weights(reruns):
