@@ -5,12 +5,11 @@ to what is in its whole tile. So a result that has far larger inputs nearby than
 padding or of a mask, is swamped, and a normalisation would magnify that.
 
     energy[pixel]   the sum over channels of input ** 2 * the filters' mean share for that channel
-    least[pixel]    the same with their least share, so that it counts only what every filter reads
+    least[pixel]    the same with their least share, so that it counts only what every filter reads, at every tap
     noise[tile]     the energy of all its inputs
     signal[result]  the energy in its window, but of each pixel no more than UNEVEN * least * the tap's least share
 
-The call fails unless noise <= limit ** 2 * (signal + BIAS * the least bias ** 2). Channels and taps are judged apart,
-so a filter that reads one channel at only some taps is credited with the others too. A window of nothing but zeros is
+The call fails unless noise <= limit ** 2 * (signal + BIAS * the least bias ** 2). A window of nothing but zeros is
 exempt, because its result is set to zero. A more accurate algorithm has a higher limit, and each group is judged alone.
 """
 
@@ -37,7 +36,6 @@ from aicomp.symbolic import ONE, ZERO, Shape, dense_strides, dot, expr
 MAX_GROWTH = 200.0  # Of errors, by the algorithm and the contrast together.
 LEAST_LIMIT = 12.0  # In ResNets, photographs reach a contrast of 5.
 BACKWARD = 8  # Their gradients reach 22, and are only summed further. It is masks that have to be caught there.
-UNEVEN = 400.0  # In trained networks, the energy is seldom more than this times the least.
 BIAS = 100.0  # Of many biases, one is far smaller than the rest by chance.
 LEAST_SIGNAL = 2e-38  # Of a pixel that is not zero. It is far less than TINY, and not subnormal.
 
@@ -103,7 +101,7 @@ class Contrast:
         term, signal = source.padded((sample, group, ZERO, *at), 0), scalar.total(DType.float32)
         floor = signal
         if leasts:
-            share = leasts[0][(group, ZERO, ZERO, dot(taps, dense_strides(window)))] * UNEVEN
+            share = leasts[0][(group, ZERO, ZERO, dot(taps, dense_strides(window)))]
             most = scalar.fma(source.padded((sample, group, ONE, *at), 0), share, LEAST_SIGNAL)
             term = scalar.select(most < term, most, term)
             floor = sum((bias[(group, ZERO, ZERO, ZERO)] * BIAS for bias in leasts[1:]), signal)

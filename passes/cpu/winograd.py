@@ -29,7 +29,7 @@ from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import loop_index, tensor, type_of
 from aicomp.passes.cpu.contrast import Contrast
 from aicomp.passes.cpu.costs.vectors import lane_count
-from aicomp.passes.cpu.filter_shares import Step, steps_after
+from aicomp.passes.cpu.filter_shares import Step, has_rounded_weights, steps_after
 from aicomp.passes.cpu.toom_cook import Algorithm, Vector
 from aicomp.passes.cpu.winograd_plans import Axis, Plan, choose_plan
 from aicomp.passes.decisions import Decisions
@@ -40,7 +40,7 @@ from aicomp.symbolic import ZERO, Expr, Shape, Size, expr, unflatten
 
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
 RISKY_GAIN = 1.6  # Or by this much, where it is likely to fail the call.
-MAX_RESULT = 4096.0  # `contrast` misses a large channel that a filter reads at only some taps.
+MAX_RESULT = 4096.0  # It bounds the absolute error of a result that is small by chance.
 FEW_CHANNELS = 4  # As in a picture.
 
 
@@ -58,6 +58,7 @@ class _Writer:
         axes, (image, weight) = self.axes, self.op.operands
         depth, channels = type_of(weight).shape[1], type_of(image).shape[1]
         pieces, group_size = [axis.pieces for axis in axes if axis.pieces > 1], self.filters // (channels // depth)
+        limit = math.inf if has_rounded_weights(self.op) else MAX_RESULT  # Their scales are applied afterwards.
 
         def weights(w: Source, index: Shape) -> Scalar:
             points, (k, c), rest = _cut(index, len(self.points), 2)
@@ -85,7 +86,7 @@ class _Writer:
             def product(*numbers: int) -> Scalar:
                 return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
-            result = _below(MAX_RESULT, self._transform(Algorithm.output, "points", product, rows))
+            result = _below(limit, self._transform(Algorithm.output, "points", product, rows))
             return scalar.select(filled[(index[0], index[1] // group_size, *index[2:])], result, 0)
 
         factors = [

@@ -163,12 +163,35 @@ def test_nothing_hides_a_step_from_any_filter(hide):
         assert_each_channel_matches(fast(x)[..., :quiet], layer(x)[..., :quiet])
 
 
-@pytest.mark.parametrize("filters", [1, 64])
-def test_a_huge_channel_that_is_read_at_one_side_spoils_no_border(filters):
+@pytest.mark.parametrize(("window", "sizes"), [(3, (28, 28)), (11, (400,))], ids=str)
+def test_a_large_channel_that_is_read_at_some_taps_spoils_no_border(window, sizes):
+    layer = getattr(nn, f"Conv{len(sizes)}d")(64, 64, window, padding=window // 2, bias=False).requires_grad_(False)
+    x = torch.randn(1, 64, *sizes)
+    fast, left, right = with_winograd(layer, x), slice(window // 2 + 1), slice(window // 2, None)
+    cases = itertools.product((1, 64), (0, 1e-4), (1e3, 1e6), (1, 1e-6), [(right, 0), (left, -1)])
+    for filters, weak, loud, scale, (taps, border) in cases:
+        layer.reset_parameters()
+        layer.weight[:filters, 0, ..., taps] *= weak
+        image = x * scale
+        image[:, 0] *= loud
+        actual, expected = (model(image)[..., border].flatten(1)[:, : filters * 28] for model in (fast, layer))
+        torch.testing.assert_close(actual / scale, expected / scale, rtol=1e-4, atol=5e-5)
+
+
+def test_one_missing_weight_spoils_no_corner():
+    layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False), torch.randn(1, 64, 28, 28) * 1e-6
+    layer.weight[5, 0, 2, 2] = 0
+    x[:, 0, 13:, 13:] = 1  # The first result of a tile reads this with its last tap alone.
+    torch.testing.assert_close(with_winograd(layer, x)(x)[0, 5, 12, 12], layer(x)[0, 5, 12, 12], rtol=0, atol=1e-11)
+
+
+def test_masks_that_filters_share_and_weights_that_we_round_run_once(reruns):
     layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False), torch.randn(1, 64, 28, 28)
-    layer.weight[:filters, 0, :, 1:] = 0
-    x[:, 0] *= 1e6
-    assert_each_channel_matches(with_winograd(layer, x)(x)[:, :filters, :, 0], layer(x)[:, :filters, :, 0])
+    assert "NOT_FINITE" in aicomp.lower(layer, (x,), stage="fused", weights="int8")
+    torch.testing.assert_close(aicomp.compile(layer, weights="int8")(x), layer(x), rtol=0, atol=0.02)
+    layer.weight[..., 0, 0] = 0
+    assert_each_pixel_matches(with_winograd(layer, x)(x), layer(x))
+    assert not reruns
 
 
 def test_random_mixtures_of_steps_and_uneven_weights(reruns):
