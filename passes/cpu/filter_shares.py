@@ -1,8 +1,8 @@
 """What a convolution's filters have in common: the channels and taps that all of them read, and their least bias."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 from mlir import ir
@@ -17,7 +17,7 @@ from aicomp.dialects.types import get_attribute, loop_index, tensor, type_of
 from aicomp.passes.graph.rewrite import has_one_use
 from aicomp.passes.lower.graph_to_linalg import Source
 from aicomp.passes.registry import module_of
-from aicomp.symbolic import Expr, expr, product
+from aicomp.symbolic import ZERO, Expr, expr, product
 
 TINY = 1e-30  # It is added to squares, so that one which underflows still counts.
 UNEVEN = 400.0  # In trained networks, the energy is seldom more than this times the least.
@@ -59,20 +59,11 @@ class Shares(NamedTuple):
 def shares_of(op: Op, steps: Sequence[Step]) -> Shares:
     filters = Array(op.operands[1])
     weight, bias = _after(steps, filters, type_of(op.input).shape[1] // filters.shape[1])
-    squares = weight * weight + TINY
-    channels, taps = squares.mean([3]), squares.mean([2])
+    channels, taps = ((weight * weight).mean([axis]) + TINY for axis in (3, 2))
     size = channels.mean([2])
-
-    def least(array: Array) -> Array:
-        return (array / size).reduce("min", [1])
-
-    of_channels, of_taps = least(channels), least(taps)
-    if not has_rounded_weights(op):
-        of_channels = of_channels.minimum(_weakest((squares * (1 / size) + TINY) * (1 / (of_taps + TINY))))
-    mean, of_taps = (channels / size).mean([1]), of_taps * UNEVEN
-    # With more than its mean share at every tap, a quiet channel would vouch for a loud one.
-    of_channels = of_channels.minimum(mean / (of_taps.reduce("min", [3]) + TINY))
-    return Shares(mean, of_channels, of_taps, None if bias is None else least(bias * bias))
+    mean, of_taps = (channels / size).mean([1]), ((taps / size).reduce("min", [1]) + TINY) * UNEVEN
+    least = _least([weight, channels, size, mean, of_taps, of_taps.reduce("min", [3])], has_rounded_weights(op))
+    return Shares(mean, least, of_taps, None if bias is None else (bias * bias / size).reduce("min", [1]))
 
 
 def has_rounded_weights(op: Op) -> bool:
@@ -80,23 +71,32 @@ def has_rounded_weights(op: Op) -> bool:
     return bool(get_attribute(module_of(op.operation), "weights"))
 
 
-def _weakest(squares: Array) -> Array:
-    """For each channel, the least of its squares, each over how small chance would make one of its rank.
+def _least(arrays: Sequence[Array], is_rounded: bool) -> Array:
+    """Each channel's least share in any filter, or less if some weight is smaller than chance would make it.
 
     In one of m runs of n random taps, the jth smallest square is about (j / n) ** 2 / m ** (2 / j) of their mean.
     """
-    groups, filters, depth, taps = map(int, squares.shape)
+    groups, filters, depth, taps = map(int, arrays[0].shape)
     runs, length = math.ceil(taps / RUN), min(taps, RUN)
-    result, inner = tensor((groups, 1, depth, 1), squares.dtype), (expr(filters), expr(runs))
-    source = Source(0, type_of(squares.value))
+    result, inner = tensor((groups, 1, depth, 1), arrays[0].dtype), (expr(filters), expr(runs))
+    types = tuple(type_of(array.value) for array in arrays)
+    weights, channels, sizes, mean, of_taps, least_tap = starmap(Source, enumerate(types))
     group, _, channel, _, k, run = loop_index(result.shape + inner)
-    first = run * (taps - length) // max(runs - 1, 1)  # Runs overlap, so that all are whole.
-    ranked = enumerate(_sorted(source[(group, k, channel, first + tap)] for tap in range(length)), 1)
-    term = functools.reduce(
-        _lesser, (x * (CHANCE * (length / j) ** 2 * (filters * runs) ** (2 / j)) for j, x in ranked)
-    )
-    nest = Nest(result, (type_of(squares.value),), scalar.total(result.dtype), Reduction(inner, "min", term))
-    return Array(write_nest(nest, [squares.value], [], unroll=[1] * result.rank).result)
+    size = sizes[(group, k, ZERO, ZERO)]
+
+    def square(number: int) -> Scalar:
+        """Relative to its tap's least share, which is counted apart. Runs overlap, so that all are whole."""
+        tap = run * (taps - length) // max(runs - 1, 1) + number
+        weight = weights[(group, k, channel, tap)]
+        return scalar.fma(weight, weight, (size + 1) * TINY) * (UNEVEN / of_taps[(group, ZERO, ZERO, tap)])
+
+    term = channels[(group, k, channel, ZERO)]
+    for j, ranked in enumerate([] if is_rounded else _sorted(map(square, range(length))), 1):
+        term = _lesser(term, ranked * (CHANCE * (length / j) ** 2 * (filters * runs) ** (2 / j)))
+    # With more than its mean share at every tap, a quiet channel would vouch for a loud one.
+    body = _lesser(scalar.total(result.dtype), mean[result.index] / least_tap[(group, ZERO, ZERO, ZERO)])
+    nest = Nest(result, types, body, Reduction(inner, "min", term / size))
+    return Array(write_nest(nest, [array.value for array in arrays], [], unroll=[1] * result.rank).result)
 
 
 def _lesser(first: Scalar, second: Scalar) -> Scalar:
