@@ -43,6 +43,7 @@ def assert_each_channel_matches(actual, expected):
     torch.testing.assert_close(actual / size, expected / size, rtol=0, atol=5e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("layer", "sizes", "is_symbolic"),
     [
@@ -221,6 +222,7 @@ def test_an_addend_with_more_axes_is_no_bias():
     torch.testing.assert_close(with_winograd(shifted, x)(x), shifted(x), rtol=1e-5, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_first_layer_without_a_bias_leaves_the_algorithm_to_the_others(reruns):
     model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.Sigmoid(), nn.Conv2d(64, 64, 3))
     x = F.pad(torch.randn(1, 3, 96, 50), (0, 46))
@@ -234,6 +236,7 @@ def test_sound_without_a_bias_gives_up_a_small_gain():
     assert ["NOT_FINITE" in text for text in texts] == [True, False]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("stride", "padding"), [(1, 2), (2, 1)])
 def test_masked_inputs_stay_out_of_the_filters_gradient(stride, padding):
     layer, x = nn.Conv2d(64, 64, 3, stride, padding, bias=False), torch.randn(4, 64, 31, 31)
@@ -247,6 +250,7 @@ def test_masked_inputs_stay_out_of_the_filters_gradient(stride, padding):
         torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_uneven_and_masked_gradients_run_once_and_a_mask_is_exact(reruns):
     layer, x = nn.Conv2d(48, 48, 3, bias=False), torch.randn(2, 48, 18, 18, requires_grad=True)
     fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 16, 16)

@@ -60,7 +60,7 @@ def test_im2col_never_holds_the_whole_matrix():
     ],
     ids=str,
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_winograd_with_any_window(layer, sizes, algorithm):
     x = torch.randn(2, layer.in_channels, *sizes)
     schedule = schedule_for(algorithm, layer, x)

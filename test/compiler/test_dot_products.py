@@ -41,7 +41,7 @@ class Mixed(nn.Module):
         (torch.float16, {}),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_sums_are_in_float32(dtype, options):
     model, inputs = Mixed().to(dtype), (torch.randn(37, 131).to(dtype), torch.randn(2, 12, 9, 11).to(dtype))
     actual = aicomp.compile(model, fallback=False, **options)(*inputs)
@@ -81,7 +81,7 @@ def quantised_layers():
 
 # x86-64-v3 has only the 16-bit instruction.
 @pytest.mark.parametrize("target", [*TARGETS, "cpu:x86-64-v3"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_integer_sums_are_exact(target):
     if not parse_target(target).runs_here:
         pytest.skip("needs AVX2")
@@ -91,6 +91,7 @@ def test_integer_sums_are_exact(target):
     torch.testing.assert_close(aicomp.compile(model, **options)(x), plain)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("processor", "instruction"),
     [("cascadelake", "vpdpbusd"), ("alderlake", "vpdpbusd"), ("haswell", "vpmaddwd"), ("neoverse-n1", "sdot")],

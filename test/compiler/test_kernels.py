@@ -37,6 +37,7 @@ def check(model, target, *calls):
     return fast
 
 
+@pytest.mark.sampled(2)
 @seeded
 @given(rows=sizes, columns=sizes, depth=sizes, batch=st.integers(1, 3), transposed=st.booleans())
 @example(rows=67, columns=131, depth=259, batch=1, transposed=False)
@@ -55,6 +56,7 @@ def test_one_program_takes_every_remainder_of_its_tiles(target):
     assert aicomp.explain(fast).compilations == 1
 
 
+@pytest.mark.sampled(2)
 @seeded
 @given(
     channels=st.integers(1, 20),
@@ -84,7 +86,7 @@ def test_winograd_keeps_infinities_and_nans_where_eager_has_them(target):
 @pytest.mark.parametrize(
     ("layer", "sizes"), [(nn.Conv1d(64, 64, 7), (400,)), (nn.Conv2d(64, 64, 3), (40, 40))], ids=["1d", "2d"]
 )
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 def test_winograd_keeps_a_huge_value_from_its_neighbours(target, layer, sizes):
     x, half = torch.randn(1, 64, *sizes), sizes[-1] // 2
     assert "NOT_FINITE" in aicomp.lower(layer, (x,), target, "fused"), "these sizes no longer use Winograd's algorithm"
@@ -111,6 +113,7 @@ def test_tails_of_narrow_and_wide_types(target):
     torch.testing.assert_close(actual, double(*tensors), rtol=0, atol=0)
 
 
+@pytest.mark.sampled(2)
 def test_attention_with_tails(target):
     def attend(query, key, value):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -118,6 +121,7 @@ def test_attention_with_tails(target):
     check(attend, target, [torch.randn(1, 3, 45, 20) for _ in range(3)])
 
 
+@pytest.mark.sampled(3)
 def test_residuals_that_are_updated_in_place(target):
     """An element that a tail computed twice would get its residual twice."""
 
@@ -132,6 +136,7 @@ def test_residuals_that_are_updated_in_place(target):
     assert_matches(aicomp.compile(blocks, fallback=False, **options)(*arguments), blocks(*arguments))
 
 
+@pytest.mark.sampled(2)
 def test_lanes_that_lie_close_together(target):
     def patterns(x, image):
         doubled = x.repeat_interleave(2, 1)
@@ -149,7 +154,7 @@ def test_lanes_that_lie_close_together(target):
 
 
 @pytest.mark.parametrize("group", [2, 4, 6, 16])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 def test_groups_of_few_channels(target, group):
     model = nn.Sequential(
         nn.Conv2d(48, 48, 1), nn.Conv2d(48, 48, 3, padding=1, groups=48 // group), nn.Conv2d(48, 32, 1)
@@ -157,6 +162,7 @@ def test_groups_of_few_channels(target, group):
     check(model, target, (torch.randn(1, 48, 9, 13),))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("rows", [1, 40])
 def test_a_large_model_never_holds_a_matrix_twice(target, rows, monkeypatch):
     """This one is stored as GPT-2 stores them, so few rows cross its lines, and many pack it a panel at a time."""
@@ -167,6 +173,7 @@ def test_a_large_model_never_holds_a_matrix_twice(target, rows, monkeypatch):
     assert "@prepare" not in aicomp.lower(model, (x,), target=target)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
 def test_padding_that_fills_half_of_a_vector(target, dtype):
     pad = lambda *images: tuple(F.pad(x, (0, more, 1, 1)) * 2 for x in images for more in (1, x.shape[2]))
@@ -175,7 +182,7 @@ def test_padding_that_fills_half_of_a_vector(target, dtype):
 
 
 @pytest.mark.parametrize("widths", [(16, 32, 16, 48), (1, 2, 37, 3, 16, 5, 1, 40, 9), (21, 22)])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 def test_concatenation_of_parts_that_start_anywhere_in_a_vector(target, widths):
     def joined(*parts):
         whole = torch.cat(parts, 1)

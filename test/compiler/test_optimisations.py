@@ -26,7 +26,7 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.parametrize("name", OPTIMISATIONS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 def test_results_are_right_without(name):
     model, x = Mixed().eval(), torch.randn(1, 8, 4, 4)
     actual = aicomp.compile(model, fallback=False, disable=[name])(x)
@@ -72,6 +72,7 @@ def test_nothing_holds_a_long_sequence_squared(attend, target):
     assert "memref<32768x32768" not in text
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("queries", "keys"), [(333, 333), (70, 301), (301, 70)])
 def test_causal_attention_stops_at_the_diagonal(queries, keys, dtype):
@@ -90,6 +91,7 @@ def test_causal_attention_does_not_read_far_later_tokens():
     assert actual[:, :, -1].isnan().all()
 
 
+@pytest.mark.slow
 def test_causal_attention_between_projections_at_any_length():
     projection, output = nn.Linear(64, 192), nn.Linear(64, 64)
 

@@ -97,6 +97,7 @@ def test_a_saved_model_is_given_the_library(with_ramp, libraries, tmp_path):
         aicomp.load(tmp_path / "m")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("has_break", [False, True])
 def test_no_cache_outlives_a_registration(libraries, has_break):
     def model(x):

@@ -45,6 +45,7 @@ def program(seed):
     return scope["function"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_random_program(agree, seed):
     agree(program(seed), INPUTS["apart" if seed % 3 else "overlapping"], fallback=True)

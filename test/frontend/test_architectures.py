@@ -77,7 +77,7 @@ def tensors(output):
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 @pytest.mark.parametrize("name", ARCHITECTURES)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 def test_architecture(same, cold_calls, name):
     """It is all compiled, its second call is warm, and the disk cache has it."""
     model, make_inputs = build(name), ARCHITECTURES[name][1]
@@ -100,6 +100,7 @@ def test_many_shapes_take_three_compilations(same):
     assert aicomp.explain(fast).compilations == 3
 
 
+@pytest.mark.slow
 def test_generate():
     model, prompt = build("Llama", "ForCausalLM"), text(1, 5)["input_ids"]
     fast, options = aicomp.compile(model, fallback=False), {"min_new_tokens": 6, "max_new_tokens": 6}

@@ -84,11 +84,12 @@ def jacobian(model, x):
 
 @pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("use", [only_the_second, gradient_of_features, retained, one_after_the_other, jacobian])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_each_result_has_its_own_path(compare, use, is_training):
     assert aicomp.explain(compare(Layers(heads).train(is_training), use)).kernels
 
 
+@pytest.mark.slow
 def test_a_value_that_is_dropped_after_a_graph_break(compare):
     def choose(model, x):
         one, other = model.first(x), model.second(x).sqrt()
@@ -97,6 +98,7 @@ def test_a_value_that_is_dropped_after_a_graph_break(compare):
     compare(Layers(choose), lambda model, x: model(x).sum().backward())
 
 
+@pytest.mark.slow
 def test_branches_keep_modes_writes_and_random_numbers_in_order(compare):
     def mixed(model, x):
         y = model.first(x)
@@ -112,6 +114,7 @@ def test_branches_keep_modes_writes_and_random_numbers_in_order(compare):
     compare(Layers(mixed), lambda model, x: (results := model(x), (results[0] + results[2]).sum().backward())[0])
 
 
+@pytest.mark.slow
 def test_a_branch_reads_a_tensor_and_its_view_after_a_write(compare):
     def both(model, x):
         features = model.first(x).relu_()
@@ -217,7 +220,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_what_dynamo_would_rewrite(compare, name):
     def twice(model, x):
         (result := model(x) + model(x)).sum().backward()
@@ -292,7 +295,7 @@ LATE_READERS = {
 
 @pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("name", LATE_READERS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_backward_code_reads_variables_when_it_runs(compare, monkeypatch, name, is_training):
     def set_strength(model, value):
         model.strength = model.settings["strength"] = value
@@ -384,7 +387,7 @@ def inner_step(model, x):
 
 @pytest.mark.parametrize("use", [penalty, inner_step])
 @pytest.mark.parametrize("name", TWICE)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(15)
 def test_second_derivatives(compare, name, use):
     torch._dynamo.reset()
     with pytest.warns(aicomp.FallbackWarning, match="differentiated again"):

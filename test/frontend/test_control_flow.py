@@ -66,6 +66,7 @@ class Experts(nn.Module):
         return cond(self.use_tail > 0, lambda y: y.mean((2, 3)), lambda y: y.amax((2, 3)), (y,)).t()
 
 
+@pytest.mark.slow
 def test_weights_in_branches_are_prepared_and_watched(native, same):
     model, x = Experts().eval(), torch.rand(2, 16, 12, 12)
     fast = native(model, (x,), (-x,))
@@ -99,6 +100,7 @@ class Iterated(nn.Module):
         return count, first, second + x
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("disable", [(), ("elide-barriers", "fuse-elementwise")], ids=["default", "plain"])
 def test_nested_with_symbolic_sizes(native, disable):
     calls = [(torch.randn(rows, 96), torch.tensor(limit)) for rows, limit in [(200, 4), (150, 0), (77, 5), (2, 1)]]

@@ -154,6 +154,7 @@ def test_a_failed_call_leaves_what_eager_leaves(same, catches, how):
         )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("compile_it", [aicomp.compile, through_torch_compile])
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_python_goes_on_from_a_graph_break_as_in_eager(same, compile_it, is_trained):

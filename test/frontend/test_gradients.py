@@ -60,6 +60,7 @@ def test_batch_norm_dropout_frozen_weights_and_accumulation(agree_on):
     agree_on(model, lambda model: classify(model, 2, 6, 6))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "layer",
     [
@@ -91,6 +92,7 @@ def test_winograd_in_both_directions_and_with_an_infinity():
     assert sum("6x6" in kernel.schedule for kernel in aicomp.explain(fast).kernels) >= 2
 
 
+@pytest.mark.slow
 def test_pooling(same):
     def pool(x):
         maxima = F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, (2, 3), 1, dilation=2), F.adaptive_max_pool2d(x, 3)
@@ -114,6 +116,7 @@ def test_heads_that_share_keys(same):
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_attention(agree_on, is_causal):
     mask = None if is_causal else torch.tensor([[1, 1, 0], [0, 0, 0], [1, 0, 1]]).bool()
@@ -135,6 +138,7 @@ def test_several_forwards_of_several_sizes_and_a_retained_graph(agree_on):
     agree_on(mlp(), step, steps=1)
 
 
+@pytest.mark.slow
 def test_checkpointing(agree_on):
     class Model(nn.Sequential):
         def forward(self, x):
@@ -200,6 +204,7 @@ def test_input_that_eager_does_not_save_may_be_reused(agree_on):
     agree_on(Model(4, 3), step, steps=1)
 
 
+@pytest.mark.slow
 def test_recurrent_layer(agree_on):
     def step(model, length=2):
         model(torch.randn(length, 2, 3))[0].sin().sum().backward()
@@ -256,6 +261,7 @@ def test_eval_mode_runs_inference_code(same, cold_calls):
     assert aicomp.explain(fast).kernels == kernels
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fallback", [True, False])
 def test_eval_mode_gives_gradients_and_then_expects_them(agree_on, fallback):
     fast = agree_on(mlp().eval(), classify, steps=3, fallback=fallback)

@@ -105,6 +105,7 @@ PARTS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("function", PARTS.values(), ids=PARTS)
 def test_partial_updates(agree, function):
     def make():

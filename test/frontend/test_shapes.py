@@ -43,6 +43,7 @@ def test_sizes_of_zero_and_one_and_a_branch_on_size(same):
     assert "args[0].size(0)" in aicomp.explain(fast).history[-1].reason
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("has_break", [False, True])
 def test_size_that_the_compiler_fixes_is_guarded(same, has_break):
     def function(x, width):

@@ -33,6 +33,7 @@ def test_cheap_values_are_computed_again_and_costly_ones_saved():
     assert saved_by(model, x)[1] == []
 
 
+@pytest.mark.slow
 def test_backward_in_pieces_frees_images_as_it_goes(same, monkeypatch):
     monkeypatch.setattr(pieces, "_SLACK_BYTES", 0)
     blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(3)]

@@ -124,7 +124,7 @@ def test_streamers_processors_and_criteria_see_the_same():
     ],
     ids=["sampling", "penalties", "beams"],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_ways_to_choose_tokens(options):
     ours, theirs = both("llama", ids(1, 3).repeat(1, 2), output_scores=True, return_dict_in_generate=True, **options)
     assert type(ours) is type(theirs) and torch.equal(ours.sequences, theirs.sequences)
@@ -163,6 +163,7 @@ def test_the_cache_moves_when_it_is_full(monkeypatch):
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.slow
 def test_a_loop_of_plain_calls_with_branches_and_rollbacks():
     tokens, results, counts = ids(1, 30), [], []
     for model in pair("llama"):

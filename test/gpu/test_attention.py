@@ -7,6 +7,7 @@ def heads(batch, count, tokens, features, dtype=torch.bfloat16):
     return torch.randn(batch, tokens, count, features).to(dtype).transpose(1, 2)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(("queries", "keys", "features"), [(16, 16, 64), (70, 197, 32), (150, 150, 72), (1, 37, 20)])
 def test_is_one_kernel(matches, is_causal, queries, keys, features):
@@ -18,6 +19,7 @@ def test_is_one_kernel(matches, is_causal, queries, keys, features):
     assert schedule.startswith("attention")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_masks_with_a_row_that_sees_nothing(matches, dtype):
     mask = torch.rand(2, 1, 33, 140) > 0.4

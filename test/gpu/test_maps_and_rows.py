@@ -62,6 +62,7 @@ def test_pools_and_depthwise_convolution(matches):
     matches(model, (torch.randn(1, 16, 15, 13),))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shape", [(5, 10), (70, 384), (3, 1000), (2, 9001), (1, 40000)])
 def test_norm_and_softmax_are_one_kernel(matches, shape):
     def chain(x, y):
@@ -81,6 +82,7 @@ def test_long_reductions_and_scans_are_split(matches):
     matches(lambda x: (x.cumsum(0), x.cumsum(1)), (torch.randint(9, (3, 333)),))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("length", [70, 1300])
 def test_sort_is_stable_and_puts_nan_last(matches, length):
     x = torch.randint(20, (2, length)).float().masked_fill(torch.rand(length) < 0.1, torch.nan)

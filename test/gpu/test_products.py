@@ -23,6 +23,7 @@ class Residual(nn.Linear):
         return F.gelu(super().forward(x)) + y
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(16, 64, 64), (77, 101, 200), (130, 96, 520)])
 def test_linear_with_an_epilogue(matches, chip, rows, columns, depth):
@@ -43,7 +44,7 @@ def test_linear_with_an_epilogue(matches, chip, rows, columns, depth):
     ],
     ids=str,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_each_kind_of_warpgroup_schedule(matches, monkeypatch, wanted):
     def cycles(kernel, parts, schedule, target):
         return any(getattr(schedule, name) != value for name, value in wanted.items())

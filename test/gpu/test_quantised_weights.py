@@ -7,6 +7,7 @@ from aicomp.target import CudaTarget
 from gpu.emulator.device import assemble, emulated
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("weights", "dtype", "rows", "chip", "generator"),
     [

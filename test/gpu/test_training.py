@@ -26,6 +26,7 @@ def convolving():
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("build", [convolving, lambda: Attending(2, 12)])
 def test_gradients(build):
     model, x, found = build(), torch.randn(2, 3, 8, 8, requires_grad=True), []

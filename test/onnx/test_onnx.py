@@ -109,6 +109,7 @@ BRANCH = """
     }"""
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("otherwise", ["Neg(x)", "Identity(x)"])
 def test_a_branch_on_data_is_compiled(write, tmp_path, otherwise):
     calls = [(normal(size) + shift,) for size in (5, 50, 7) for shift in (2, -2)]
@@ -248,6 +249,7 @@ def test_an_exported_recurrent_layer_of_any_length(tmp_path, kind):
     assert aicomp.explain(fast).compilations <= 2
 
 
+@pytest.mark.slow
 def test_an_exported_transformer(tmp_path):
     class Encoder(transformers.BertModel):
         def forward(self, ids, mask):

@@ -22,6 +22,7 @@ def test_rows_in_groups(matches, dtype, depth, width, transposed):
     matches(lambda *operands: grouped(*operands), *[(x, weights, torch.tensor(ends)) for ends in ENDS])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("target", ["cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:x86-64-v4"])
 def test_any_number_of_rows_on_any_processor(target):
     weights = torch.randn(3, 70, 50)

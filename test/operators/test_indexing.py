@@ -12,6 +12,7 @@ quick = settings(max_examples=8, derandomize=True, deadline=None, database=None)
 ends = st.none() | st.integers(-9, 9)
 
 
+@pytest.mark.slow
 @quick
 @given(st.builds(slice, ends, ends, st.integers(1, 3)), st.integers(1, 8))
 def test_reading_and_writing_any_slice(matches, part, size):
@@ -23,6 +24,7 @@ def test_reading_and_writing_any_slice(matches, part, size):
     matches(both, *[(torch.randn(3, width),) for width in (size, size + 3, size + 11)], exact=True)
 
 
+@pytest.mark.slow
 def test_rearrangements(matches):
     def rearranged(x):
         views = x.unfold(3, 3, 2), x.diagonal(1, 2, 3), x.diagonal(-2, 3, 1), x[1, :, -1], x.mT.reshape(-1, 3)
@@ -33,6 +35,7 @@ def test_rearrangements(matches):
     matches(rearranged, (torch.randn(2, 4, 5, 6),), (torch.randn(3, 4, 7, 9),), exact=True)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
 def test_padding_and_cropping(matches, mode):
     def padded(x):
@@ -77,6 +80,7 @@ def test_writing_by_index(matches, dtype):
     matches(written, (x, torch.tensor([0, -1, 0]), torch.tensor([2, -3, 4]), v))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_scatter_with_repeated_indices(matches, axis):
     def scattered(x, index, source):
@@ -133,6 +137,7 @@ def test_an_operator_with_no_kernel_is_named():
         aicomp.compile(lambda x: x.digamma(), fallback=False)(torch.ones(3))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 def test_padding_from_within_at_sizes_that_change(matches, mode):
     def padded(x):
@@ -141,6 +146,7 @@ def test_padding_from_within_at_sizes_that_change(matches, mode):
     matches(padded, *[(torch.randn(2, *sizes),) for sizes in [(5, 9), (7, 21), (3, 4), (12, 16)]], exact=True)
 
 
+@pytest.mark.slow
 def test_roll_by_any_distance_at_sizes_that_change(matches):
     def rolled(x):
         return x.roll((3, -2), (0, 1)), x.roll(-7), x.roll(0, 1), x.roll((40, 1), (1, 1)), x.roll(x.shape[0] // 2, -1)

@@ -41,6 +41,7 @@ def test_any_convolution(matches, rank, is_transposed, channels, data):
     matches(layer, (torch.randn(2, inputs, *each_axis(data, rank, 7, 10)),))
 
 
+@pytest.mark.slow
 def test_convolutions_of_images_of_any_size(matches):
     model = nn.Sequential(
         nn.Conv2d(2, 3, (5, 3), padding="same", dilation=(1, 4)),
@@ -83,7 +84,7 @@ def test_explicit_padding_is_data_to_a_pool(matches):
 
 @pytest.mark.parametrize("shape", [(1, 2, 4), (1, 2, 4, 5), (1, 2, 4, 90), (1, 2, 3, 4, 5)])
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_nearest_picks_the_same_pixels(matches, shape, mode):
     def resized(x):
         by_scale = [F.interpolate(x, scale_factor=scale, mode=mode) for scale in (0.6, 1.2, 1.7, 2, 2.2, 3)]
@@ -93,7 +94,7 @@ def test_nearest_picks_the_same_pixels(matches, shape, mode):
 
 
 @pytest.mark.parametrize(("mode", "rank"), [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_interpolation(matches, mode, rank):
     def resized(x):
         options = [{"scale_factor": 1.7}, {"scale_factor": 1.1}, {"size": 3}, {"size": 9, "align_corners": True}]
@@ -124,6 +125,7 @@ def test_chains_that_only_look_like_attention(matches):
     matches(chains, tuple(torch.randn(3, 1, 4, 4, 4)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_transformer_layers(matches, norm_first):
     layer = nn.TransformerEncoderLayer(16, 4, 24, batch_first=True, norm_first=norm_first).eval()
@@ -146,7 +148,7 @@ def test_bags_of_equal_size(matches, mode):
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", pytest.param("bicubic", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_grid_sample(matches, mode, padding):
     def warp(image, grid):
         return [F.grid_sample(image, grid, mode, padding, align_corners=aligns) for aligns in (False, True)]

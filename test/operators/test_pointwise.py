@@ -19,6 +19,7 @@ def extremes(dtype):
     return torch.tensor([limits.min, limits.min + 1, -7, -2, -1, 0, 1, 2, 3, 7, 8, 63, 64, limits.max]).to(dtype)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_of_special_values(matches, dtype):
     names = (
@@ -71,6 +72,7 @@ def test_constant_powers(matches):
     matches(lambda x: [x**n for n in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 1.7)] + [2**x], (SPECIAL[:-3],))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_wrap_and_round_as_in_eager(matches, dtype):
     def arithmetic(x, y, divisor):

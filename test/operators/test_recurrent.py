@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 import aicomp
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "layer",
     [
@@ -24,6 +25,7 @@ def test_recurrent_layers(matches, layer):
     matches(layer().eval(), (torch.randn(3, 4, 5),))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_any_length_and_batch_take_two_compilations(matches, kind):
     calls = [(torch.randn(steps, batch, 5),) for steps, batch in ((9, 3), (20, 4), (300, 2), (2, 61))]
@@ -33,7 +35,7 @@ def test_any_length_and_batch_take_two_compilations(matches, kind):
 
 @pytest.mark.parametrize("target", ["cpu:host-avx512", "cpu:host-avx2", "cpu:host-neon"])
 @pytest.mark.parametrize(("kind", "units", "batch"), [(nn.LSTM, 100, 1), (nn.GRU, 250, 7), (nn.RNN, 200, 1)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_threads_share_large_weights(kind, units, batch, target):
     layer, x, before = kind(3, units).eval(), torch.randn(12, batch, 3), torch.get_num_threads()
     fast = aicomp.compile(layer, fallback=False, target=target)
@@ -75,7 +77,7 @@ def test_a_frozen_layer_under_a_trained_one():
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("compiler", [aicomp.compile, partial(torch.compile, backend="aicomp")])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_dropout_between_layers_follows_the_seed(kind, compiler, trains):
     layer, x = kind(3, 4, 2, dropout=0.5, batch_first=True), torch.randn(3, 2, 3)
 

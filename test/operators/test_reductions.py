@@ -24,6 +24,7 @@ def awkward_rows(width):
     return x
 
 
+@pytest.mark.slow
 @quick
 @given(shapes, st.data())
 def test_any_axes_of_any_shape(matches, shape, data):
@@ -110,6 +111,7 @@ def test_running_extremes(matches):
     matches(lambda x: (x.cummax(1), x.cummin(1), x.cummax(0), x[3:].cumprod(1)), (awkward_rows(9),))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", "float32 float64 bfloat16 int64 int32 int16 int8 uint8 bool".split())
 def test_sorting_long_lines_of_each_type(matches, dtype):
     dtype = getattr(torch, dtype)

@@ -27,6 +27,7 @@ def same(fast, model, x):
     torch.testing.assert_close(fast(x), model(x), equal_nan=True, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "tile",
     [
@@ -57,6 +58,7 @@ def test_each_kind_of_tile_on_ragged_sizes_infinities_and_changed_weights(monkey
     assert aicomp.explain(fast).compilations == 1
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("rows", "block"), [(1, (1, 16)), (100, (1, 1))])
 def test_pruned_layers_are_found_even_if_a_dense_one_is_in_the_cache(rows, block):
     x = torch.randn(rows, 1024)

@@ -21,6 +21,7 @@ def small_model():
     return nn.Sequential(nn.Conv2d(8, 12, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(12 * 25, 7))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_pt2e(error, integer_products, is_dynamic):
     x86 = pytest.importorskip("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
@@ -86,6 +87,7 @@ def test_each_operator_rounds_as_eager_does():
     torch.testing.assert_close(aicomp.compile(everything, fallback=False)(*arguments), everything(*arguments))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("version", [0, 1], ids=["plain", "fused"])
 def test_quantisation_aware_training(error, integer_products, version):
     model, x = nn.Sequential(flow.QuantStub(), nn.Linear(16, 24), nn.ReLU(), nn.Linear(24, 8)), torch.randn(5, 16)

@@ -36,6 +36,7 @@ def prepared_bytes(fast):
     return sum(part.program.prepared_bytes for part in aicomp.explain(fast).parts)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("bits", "group", "inputs", "limit"),
     [(8, "channel", 77, 1e-5), (4, "channel", 77, 1e-5), (4, 16, 77, 0.01), (8, 12, 50, 0.01)],
@@ -49,6 +50,7 @@ def test_each_group_has_its_own_scale_and_zero_point(error, bits, group, inputs,
         assert error(fast(x), layer(x)) < limit
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("options", "least", "most"), [(INT8, 1e-3, 0.02), (INT4, 0.03, 0.15)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_weights_of_16_bits(error, dtype, options, least, most):
@@ -75,6 +77,7 @@ def test_int4_is_stored_in_five_bits_and_never_as_floats():
     assert aicomp.explain(fast).workspace_bytes < 512 * 512
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("options", "most"), [(INT8, 0.02), ({**INT4, "group_size": 8}, 0.15)])
 def test_convolutions_and_weights_on_either_side(error, options, most):
     class Model(nn.Module):

@@ -15,7 +15,7 @@ from ranks import scenarios
         scenarios.stages_of_different_kinds,
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_two_processes(run_ranks, scenario):
     assert run_ranks(scenario) == [0, 0]
 

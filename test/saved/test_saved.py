@@ -200,6 +200,7 @@ def test_a_tuned_schedule_is_kept(tmp_path, monkeypatch):
     assert [kernel.schedule for kernel in ours] == [kernel.schedule for kernel in theirs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "share"),
     [
