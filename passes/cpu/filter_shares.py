@@ -35,7 +35,7 @@ class Step(NamedTuple):
 def steps_after(op: Op) -> list[Step]:
     """A convolution's bias and batch normalisation."""
     steps, value, rank = list[Step](), op.result, op.type.rank
-    while op.name == "conv" and has_one_use(value):
+    while has_one_use(value):
         (use,) = value.uses
         if use.owner.name != "graph.binary" or (user := Op(use.owner.operation))["fn"] not in ("add", "mul"):
             break

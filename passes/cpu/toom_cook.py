@@ -129,13 +129,6 @@ class Algorithm:
         phases = [_from_points(each.output, own) for each, own in self._split(products)]
         return [reduce(Scalar.__add__, parts) for parts in zip(*phases, strict=True)]
 
-    def output_back(self, gradients: Vector) -> Vector:
-        return [x for each in self._phases for x in _to_points(each.output, gradients)]
-
-    def weight_back(self, products: Vector) -> Vector:
-        phases = [_from_points(each.weight, own) for each, own in self._split(products)]
-        return [phases[tap % self.stride][tap // self.stride] for tap in range(self.taps)]
-
     @property
     def _phases(self) -> list[_Matrices]:
         return [_matrices(self.outputs, len(range(phase, self.taps, self.stride))) for phase in range(self.stride)]

@@ -5,7 +5,7 @@
 One or two axes are transformed, by `toom_cook`. The window along any other stays in the sum. So does that of a long
 filter, which is cut into pieces as long as a tile: each piece then finds its inputs in a neighbouring tile of V.
 
-The filters' gradient is the same backwards: G' (sum over tiles of V * A g A') G, for the result's gradient g.
+The filters' gradient stays direct: no cheap test could vouch for each pair of a filter and a channel.
 
 They are ordinary nests, so U is prepared ahead if w is a weight, and V and M become stages of one kernel. Each
 transform selects its row of the matrix by its index, and `aicomp.unroll` makes that a constant. The transforms mix a
@@ -16,7 +16,6 @@ rounding error. A result that is too large, or too much `contrast`, fails the ca
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import starmap
-from typing import Any
 
 from mlir import ir
 
@@ -36,7 +35,7 @@ from aicomp.passes.decisions import Decisions
 from aicomp.passes.lower.graph_to_linalg import Source
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.runtime.program import Status
-from aicomp.symbolic import ZERO, Expr, Shape, Size, expr, unflatten
+from aicomp.symbolic import ZERO, Expr, Shape, Size, expr
 
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
 RISKY_GAIN = 1.6  # Or by this much, where it is likely to fail the call.
@@ -49,7 +48,7 @@ class _Writer:
 
     def __init__(self, op: Op, plan: Plan, sizes: Sequence[ir.Value]) -> None:
         self.op, self.axes, self.sizes, self.dtype = op, plan, sizes, op.type.dtype
-        self.batch, self.filters = (op.type if op.name == "conv" else type_of(op.operands[1])).shape[:2]
+        self.batch, self.filters = op.type.shape[:2]
         self.points = [axis.points for axis in plan if axis.algorithm]
         self.images = [axis.images for axis in plan if axis.images > 1]
         self.tiles = [axis.tiles for axis in plan]
@@ -86,7 +85,8 @@ class _Writer:
             def product(*numbers: int) -> Scalar:
                 return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
-            result = _below(limit, self._transform(Algorithm.output, "points", product, rows))
+            result = self._transform(Algorithm.output, "points", product, rows)
+            result = scalar.check(abs(result) < limit, result, Status.NOT_FINITE)
             return scalar.select(filled[(index[0], index[1] // group_size, *index[2:])], result, 0)
 
         factors = [
@@ -97,48 +97,19 @@ class _Writer:
         products = self._sum(shape, [*pieces, depth], factors, term)
         return self._map(self.op.type.shape, [products, filled], outputs, [1, 1, *[a.outputs * a.images for a in axes]])
 
-    def filters_gradient(self, filled: ir.Value, heeded: ir.Value) -> ir.Value:
-        axes, count, gradient = self.axes, len(self.points), self.op.operands[1]
-
-        def gradients(g: Source, filled: Source, index: Shape) -> Scalar:
-            points, own, tiles = _cut(index, count, 2)
-
-            def pixel(*numbers: int) -> Scalar:
-                at = [t * a.outputs + n for a, t, n in zip(axes, tiles, numbers, strict=True)]
-                return _masked(g, (*own, *at), filled)
-
-            return self._transform(Algorithm.output_back, "outputs", pixel, points)
-
-        def term(v: Source, g: Source, index: Shape) -> Scalar:
-            points, (k, c, n), tiles = _cut(index, count, 3)
-            return v[(*points, n, c, *tiles)] * g[(*points, n, k, *tiles)]
-
-        def weights(products: Source, index: Shape) -> Scalar:
-            def product(*numbers: int) -> Scalar:
-                return products[(*self._of_points(numbers), *index[:2])]
-
-            taps = unflatten(index[2], [expr(axis.window) for axis in axes])
-            return _below(math.inf, self._transform(Algorithm.weight_back, "points", product, taps))
-
-        shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles]
-        factors = [self._inputs(heeded), self._map(shape, [gradient, filled], gradients, self.points)]
-        products = self._sum((*self.points, *self.op.type.shape[:2]), [self.batch, *self.tiles], factors, term)
-        return self._map(self.op.type.shape, [products], weights, [1, 1, int(self.op.type.shape[2])])
-
-    def _inputs(self, *mask: ir.Value) -> ir.Value:
-        def body(*arguments: Any) -> Scalar:
-            x, *heeded, index = arguments
+    def _inputs(self) -> ir.Value:
+        def body(x: Source, index: Shape) -> Scalar:
             points, own, tiles, images = _cut(index, len(self.points), 2, len(self.axes))
 
             def pixel(*numbers: int) -> Scalar:
                 places = map(Axis.pixel, self.axes, tiles, _spread(self.axes, "images", images), numbers)
-                return _masked(x, (*own, *places), *heeded)
+                return x.padded((*own, *places), 0)
 
             return self._transform(Algorithm.input, "points", pixel, points)
 
         tiles = [axis.source_tile(axis.tiles - 1, axis.pieces - 1) + 1 for axis in self.axes]
         shape: list[Size] = [*self.points, *type_of(self.op.input).shape[:2], *tiles, *self.images]
-        return self._map(shape, [self.op.input, *mask], body, self.points)
+        return self._map(shape, [self.op.input], body, self.points)
 
     def _of_points(self, numbers: Sequence[int]) -> list[Expr]:
         return [expr(number) for axis, number in zip(self.axes, numbers, strict=True) if axis.algorithm]
@@ -195,16 +166,6 @@ def _spread(axes: Plan, count: str, index: Shape) -> list[Expr]:
     return [next(rest) if getattr(axis, count) > 1 else ZERO for axis in axes]
 
 
-def _masked(image: Source, index: Shape, mask: Source | None = None) -> Scalar:
-    """It is zero outside the image, and at the pixels where the mask is false."""
-    value = image.padded(index, 0)
-    return scalar.select(mask.padded((index[0], ZERO, *index[2:]), False), value, 0) if mask else value
-
-
-def _below(limit: float, value: Scalar) -> Scalar:
-    return scalar.check(abs(value) < limit, value, Status.NOT_FINITE)
-
-
 def _least_gain(op: Op, steps: Sequence[Step]) -> float:
     """Raw pictures have blank parts, and sound has silences. Without a bias, those fail the call for every layer."""
     channels, *pixels = type_of(op.input).shape[1:]
@@ -216,18 +177,14 @@ def _replace(op: Op, plan: Plan, steps: Sequence[Step], is_backward: bool, sizes
     for step in steps[:-1]:  # The test reads all their numbers, which may be computed between them.
         step.op.operation.move_before(steps[-1].op.operation)
     with ir.InsertionPoint((steps[0].op if steps else op).operation), op.operation.location:
-        contrast, writer = Contrast(op, plan, is_backward, sizes), _Writer(op, plan, sizes)
-        if op.name == "conv":
-            result = writer.convolution(contrast.of_image(steps))
-        else:
-            result = writer.filters_gradient(contrast.of_image(steps), contrast.of_gradient())
-        op.result.replace_all_uses_with(result)
+        filled = Contrast(op, plan, steps, is_backward, sizes).test()
+        op.result.replace_all_uses_with(_Writer(op, plan, sizes).convolution(filled))
     op.operation.erase()
 
 
 @define_pass
 def winograd(module: ir.Operation) -> None:
-    """Lower the convolutions, and their filters' gradients, that gain by it to Winograd's algorithm."""
+    """Lower the convolutions that gain by it to Winograd's algorithm."""
     hints, lanes = size_hints(module), lane_count(cpu_target_of(module))
     decisions, prepares = Decisions(module), is_enabled(module, "split-prepare")
     for function in functions(module):
@@ -236,9 +193,9 @@ def winograd(module: ir.Operation) -> None:
         for operation in operations(function.entry_block):
             if steady.issuperset(operation.operands):
                 steady.update(operation.results)
-            elif operation.name in ("graph.conv", "graph.conv_filters"):
+            elif operation.name == "graph.conv":
                 op = Op(operation)
-                is_prepared, steps = op.name == "conv" and op.operands[1] in steady, steps_after(op)
+                is_prepared, steps = op.operands[1] in steady, steps_after(op)
                 if plan := choose_plan(op, is_prepared, _least_gain(op, steps), hints, lanes, decisions):
                     _replace(op, plan, steps, is_backward, size_arguments(function))
     decisions.save()

@@ -90,8 +90,6 @@ Plan = tuple[Axis, ...]
 
 def _axes(op: Op) -> Plan:
     results, window = op.type.shape[2:], type_of(op.operands[1]).shape[2:]
-    if op.name != "conv":
-        results, window = window, op["window"]
     return tuple(map(Axis, results, map(int, window), op["strides"], op["dilations"], op["low"]))
 
 
@@ -121,16 +119,12 @@ def choose_plan(
     op: Op, is_prepared: bool, gain: float, hints: Sequence[int], lanes: int, decisions: Decisions
 ) -> Plan | None:
     """Unless the filters' transform `is_prepared` ahead, each call pays for it."""
-    source, other = map(type_of, op.operands)
-    result, filter_shape = (op.type, other.shape) if op.name == "conv" else (other, op.type.shape)
+    source, filter_shape = type_of(op.input), type_of(op.operands[1]).shape
     if source.dtype != DType.float32 or not all(size.is_constant for size in (*filter_shape, source.shape[1])):
         return None
-    batch, channels, (filters, depth) = (
-        result.shape[0].evaluate(hints),
-        int(source.shape[1]),
-        map(int, filter_shape[:2]),
-    )
-    if depth != channels and (depth % lanes or op.name != "conv"):
+    batch, channels = op.type.shape[0].evaluate(hints), int(source.shape[1])
+    filters, depth = map(int, filter_shape[:2])
+    if depth != channels and depth % lanes:
         return None
     direct = _axes(op)
 
@@ -152,14 +146,9 @@ def choose_plan(
         if is_prepared:
             return float(max(products, weight_bytes / WEIGHT_RATE) + transforms)
         transforms += depth * math.ceil(filters / lanes) * math.prod(axis.pieces for axis in plan) * transform
-        # Transformed filters go through memory, whereas their gradient is transformed back while it is in the cache.
-        return float(products + transforms + (op.name == "conv" and orders > 0) * 2 * weight_bytes / MEMORY_RATE)
+        return float(products + transforms + bool(orders) * 2 * weight_bytes / MEMORY_RATE)
 
-    def is_possible(plan: Plan) -> bool:
-        is_whole = all(axis.algorithm and axis.pieces == axis.images == 1 for axis in plan)
-        return terms(plan) <= MAX_GROWTH * terms(direct) and (op.name == "conv" or is_whole)
-
-    if not (named := {name: plan for name, plan in _plans(direct) if is_possible(plan)}):
+    if not (named := {name: plan for name, plan in _plans(direct) if terms(plan) <= MAX_GROWTH * terms(direct)}):
         return None
     costs = {name: gain * cycles(plan) for name, plan in named.items()} | {"direct": cycles(direct)}
     return named.get(decisions.choose(lambda: f"algorithm {source} to {op.type}", sorted(costs, key=costs.__getitem__)))

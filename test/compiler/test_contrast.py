@@ -250,6 +250,19 @@ def test_masked_inputs_stay_out_of_the_filters_gradient(stride, padding):
         torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
 
 
+def test_each_filters_gradient_sees_only_the_part_of_each_channel_that_it_meets():
+    layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False), torch.randn(4, 64, 28, 28)
+    gradient = torch.randn_like(x)
+    x[:, :32, :, 14:] *= 1e6
+    x[:, 32:, :, :14] *= 1e6
+    x[:, 0, :, :14] = gradient[:, :32, :, 14:] = 0
+    with torch.enable_grad():
+        models = aicomp.compile(layer, fallback=False), layer
+        found = [torch.autograd.grad(model(x), layer.weight, gradient)[0][:32, :32, :, :2] for model in models]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+    assert not found[0][:, 0].any()
+
+
 @pytest.mark.slow
 def test_uneven_and_masked_gradients_run_once_and_a_mask_is_exact(reruns):
     layer, x = nn.Conv2d(48, 48, 3, bias=False), torch.randn(2, 48, 18, 18, requires_grad=True)

@@ -82,7 +82,7 @@ def test_convolutions(agree_on, layer):
     agree_on(layer, step, steps=1, fallback=False)
 
 
-def test_winograd_in_both_directions_and_with_an_infinity():
+def test_winograd_for_the_inputs_gradient_and_with_an_infinity():
     layer, x = nn.Conv2d(48, 48, 3, padding=(1, 0), bias=False), torch.randn(2, 48, 15, 18, requires_grad=True)
     fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 15, 16)
     for first in (1, math.inf):

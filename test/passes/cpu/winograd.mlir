@@ -31,12 +31,9 @@ func.func @many_filters_change_with_each_call(%x: tensor<1x512x7x7xf32>, %w: ten
   return %y : tensor<1x512x7x7xf32>
 }
 
-// Both images are transformed, and the product is over their tiles.
+// No test could vouch for it.
 // CHECK-LABEL: @gradient_of_filters
-// CHECK-COUNT-2: linalg.generic {{.*}}outs(%{{.+}} : tensor<6x6x1x128x7x7xf32>)
-// CHECK: linalg.generic {{.*}}"reduction"]{{.*}}outs(%{{.+}} : tensor<6x6x128x128xf32>)
-// CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<128x128x9xf32>)
-// CHECK: cf.assert {{.*}}"NOT_FINITE"
+// CHECK-NEXT: graph.conv_filters
 func.func @gradient_of_filters(%x: !image, %g: !image) -> tensor<128x128x9xf32> {
   %w = "graph.conv_filters"(%x, %g) {window = array<i64: 3, 3>, strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>, groups = 1} : (!image, !image) -> tensor<128x128x9xf32>
   return %w : tensor<128x128x9xf32>
