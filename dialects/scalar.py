@@ -177,6 +177,11 @@ def select(condition: Scalar, then: Scalar, otherwise: Operand) -> Scalar:
     return apply("arith.select", condition, then, then.like(otherwise))
 
 
+def lesser(first: Scalar, second: Scalar) -> Scalar:
+    """It is cheaper than a minimum, because it gives the second if either is NaN."""
+    return select(first < second, first, second)
+
+
 def guard(condition: Scalar, then: Scalar, otherwise: Operand) -> Scalar:
     return apply("guard", condition, then, then.like(otherwise))
 

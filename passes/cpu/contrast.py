@@ -27,7 +27,7 @@ from aicomp.dialects.types import Tensor, loop_index, tensor, type_of
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.filter_shares import TINY, Step, shares_of
 from aicomp.passes.cpu.winograd_plans import Axis, Plan
-from aicomp.passes.lower.graph_to_linalg import Source
+from aicomp.passes.lower.graph_to_linalg import sources
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ONE, ZERO, Shape, dense_strides, dot, expr
 
@@ -52,7 +52,7 @@ class Contrast:
         plan, energies = self.plan, self._energies()
         shares = [each.value for each in (self.shares.least_of_taps, self.shares.least_bias) if each is not None]
         operands = [energies, self._noise(energies), *shares]
-        source, noises, of_taps, *biases = _sources(operands)
+        source, noises, of_taps, *biases = sources(map(type_of, operands))
         result = tensor((*source.shape[:2], *[axis.results for axis in plan]), DType.bool)
         window = tuple(expr(axis.window) for axis in plan)
         (sample, group, *index), taps = result.index, loop_index(result.shape + window)[result.rank :]
@@ -62,7 +62,7 @@ class Contrast:
         floor = sum((bias[(group, ZERO, ZERO, ZERO)] * BIAS for bias in biases), signal)
         noise = noises[(sample, group, *map(Axis.tile_of, plan, index), *map(Axis.image_of, plan, index))]
         passes = (noise < math.inf) & ((noise <= floor * self.limit**2) | signal.equals(0))
-        term = scalar.select(most < energy, most, energy)
+        term = scalar.lesser(most, energy)
         return self._sum(result, window, operands, term, scalar.check(passes, signal > 0, Status.NOT_FINITE))
 
     def _energies(self) -> ir.Value:
@@ -71,7 +71,7 @@ class Contrast:
         operands, depth = [self.image, self.shares.mean.value, self.shares.least.value], self.shares.mean.shape[2]
         result = tensor((batch, channels // depth, len(ROWS), *pixels), DType.float32)
         sample, group, row, *at, channel = loop_index((*result.shape, depth))
-        source, *factors = _sources(operands)
+        source, *factors = sources(map(type_of, operands))
         x = source[(sample, group * depth + channel, *at)]
         mean, least = (factor[(group, ZERO, channel, ZERO)] for factor in factors)
         energy = scalar.fma(x * x, mean, scalar.select(x.differs(0), x.like(TINY), 0))
@@ -80,7 +80,7 @@ class Contrast:
 
     def _noise(self, energies: ir.Value) -> ir.Value:
         """[sample, group, *tiles, *interleaved images]"""
-        (source,), plan, rank = _sources([energies]), self.plan, len(self.plan)
+        (source,), plan, rank = sources([type_of(energies)]), self.plan, len(self.plan)
         result = tensor((*source.shape[:2], *[a.tiles for a in plan], *[a.images for a in plan]), DType.float32)
         reach = tuple(expr(axis.reach) for axis in plan)
         sample, group, *index = loop_index(result.shape + reach)
@@ -103,7 +103,3 @@ class Contrast:
         nest = Nest(result, types, total if body is None else body, Reduction(inner, "add", term))
         unroll = [rows if axis == 2 else 1 for axis in range(result.rank)]
         return write_nest(nest, operands, self.sizes, unroll=unroll, **attributes).result
-
-
-def _sources(operands: Sequence[ir.Value]) -> list[Source]:
-    return [Source(number, type_of(value)) for number, value in enumerate(operands)]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import starmap
 from typing import NamedTuple
 
 from mlir import ir
@@ -15,7 +14,7 @@ from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import get_attribute, loop_index, tensor, type_of
 from aicomp.passes.graph.rewrite import has_one_use
-from aicomp.passes.lower.graph_to_linalg import Source
+from aicomp.passes.lower.graph_to_linalg import sources
 from aicomp.passes.registry import module_of
 from aicomp.symbolic import ZERO, Expr, expr, product
 
@@ -80,7 +79,7 @@ def _least(arrays: Sequence[Array], is_rounded: bool) -> Array:
     runs, length = math.ceil(taps / RUN), min(taps, RUN)
     result, inner = tensor((groups, 1, depth, 1), arrays[0].dtype), (expr(filters), expr(runs))
     types = tuple(type_of(array.value) for array in arrays)
-    weights, channels, sizes, mean, of_taps, least_tap = starmap(Source, enumerate(types))
+    weights, channels, sizes, mean, of_taps, least_tap = sources(types)
     group, _, channel, _, k, run = loop_index(result.shape + inner)
     size = sizes[(group, k, ZERO, ZERO)]
 
@@ -92,22 +91,18 @@ def _least(arrays: Sequence[Array], is_rounded: bool) -> Array:
 
     term = channels[(group, k, channel, ZERO)]
     for j, ranked in enumerate([] if is_rounded else _sorted(map(square, range(length))), 1):
-        term = _lesser(term, ranked * (CHANCE * (length / j) ** 2 * (filters * runs) ** (2 / j)))
+        term = scalar.lesser(term, ranked * (CHANCE * (length / j) ** 2 * (filters * runs) ** (2 / j)))
     # With more than its mean share at every tap, a quiet channel would vouch for a loud one.
-    body = _lesser(scalar.total(result.dtype), mean[result.index] / least_tap[(group, ZERO, ZERO, ZERO)])
+    body = scalar.lesser(scalar.total(result.dtype), mean[result.index] / least_tap[(group, ZERO, ZERO, ZERO)])
     nest = Nest(result, types, body, Reduction(inner, "min", term / size))
     return Array(write_nest(nest, [array.value for array in arrays], [], unroll=[1] * result.rank).result)
-
-
-def _lesser(first: Scalar, second: Scalar) -> Scalar:
-    return scalar.select(first < second, first, second)
 
 
 def _sorted(values: Iterable[Scalar]) -> list[Scalar]:
     ranked = list[Scalar]()
     for value in values:
         for rank, other in enumerate(ranked):
-            ranked[rank], value = _lesser(value, other), scalar.select(other < value, value, other)
+            ranked[rank], value = scalar.lesser(value, other), scalar.select(other < value, value, other)
         ranked.append(value)
     return ranked
 

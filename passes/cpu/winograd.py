@@ -15,7 +15,6 @@ rounding error. A result that is too large, or too much `contrast`, fails the ca
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import starmap
 
 from mlir import ir
 
@@ -32,7 +31,7 @@ from aicomp.passes.cpu.filter_shares import Step, has_rounded_weights, steps_aft
 from aicomp.passes.cpu.toom_cook import Algorithm, Vector
 from aicomp.passes.cpu.winograd_plans import Axis, Plan, choose_plan
 from aicomp.passes.decisions import Decisions
-from aicomp.passes.lower.graph_to_linalg import Source
+from aicomp.passes.lower.graph_to_linalg import Source, sources
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ZERO, Expr, Shape, Size, expr
@@ -140,14 +139,14 @@ class _Writer:
         self, shape: Sequence[Size], inputs: list[ir.Value], body: Callable[..., Scalar], unroll: list[int]
     ) -> ir.Value:
         result, types = tensor(shape, self.dtype), tuple(map(type_of, inputs))
-        nest = Nest(result, types, body(*starmap(Source, enumerate(types)), result.index))
+        nest = Nest(result, types, body(*sources(types), result.index))
         return write_nest(nest, inputs, self.sizes, unroll=unroll + [1] * (len(shape) - len(unroll))).result
 
     def _sum(
         self, shape: Sequence[Size], inner: Sequence[Size], factors: list[ir.Value], term: Callable[..., Scalar]
     ) -> ir.Value:
         result, types, summed = tensor(shape, self.dtype), tuple(map(type_of, factors)), tuple(map(expr, inner))
-        product = term(Source(0, types[0]), Source(1, types[1]), loop_index((*result.shape, *summed)))
+        product = term(*sources(types), loop_index((*result.shape, *summed)))
         nest = Nest(result, types, scalar.total(self.dtype), Reduction(summed, "add", product))
         return write_nest(nest, factors, self.sizes).result
 

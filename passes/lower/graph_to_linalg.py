@@ -1,6 +1,6 @@
 """Each graph op becomes one nest, views included. An op with no rule here stays, for a target's own kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mlir import ir
@@ -42,6 +42,10 @@ class Source:
     def padded(self, index: Shape, value: float) -> Scalar:
         margins = [margin for i, size in zip(index, self.shape, strict=True) for margin in (i, size - 1 - i)]
         return guard(holds(*margins), self[index], value)
+
+
+def sources(types: Iterable[Tensor]) -> list[Source]:
+    return [Source(number, type) for number, type in enumerate(types)]
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
@@ -231,7 +235,7 @@ def _is_long_scan(op: Op) -> bool:
 
 def _lower(op: Op, sizes: list[ir.Value]) -> None:
     types = tuple(map(type_of, op.operands))
-    result = RULES[op.name](op, op.type.index, *[Source(*numbered) for numbered in enumerate(types)])
+    result = RULES[op.name](op, op.type.index, *sources(types))
     if isinstance(result, Scalar):
         nest = Nest(op.type, types, result)
     elif all(extent == 1 for extent in result.shape):
