@@ -175,7 +175,9 @@ def test_a_large_channel_that_is_read_at_some_taps_spoils_no_border(window, size
         layer.weight[:filters, 0, ..., taps] *= weak
         image = x * scale
         image[:, 0] *= loud
-        actual, expected = (model(image)[..., border].flatten(1)[:, : filters * 28] for model in (fast, layer))
+        results = fast(image), layer(image)
+        assert_each_channel_matches(*results)
+        actual, expected = (result[:, :filters, ..., border] for result in results)
         torch.testing.assert_close(actual / scale, expected / scale, rtol=1e-4, atol=5e-5)
 
 
