@@ -1,20 +1,25 @@
 """Tests at run time that Winograd's algorithm is nearly as accurate, on this image, as a direct convolution.
 
-A direct result's rounding error is in proportion to what is in its window, and to its bias. Winograd's is in proportion
-to what is in its whole tile. So a result that has far larger inputs nearby than in its own window, as at the edge of
-padding or of a mask, is swamped, and a normalisation would magnify that.
+A direct result's rounding error is in proportion to its own terms. Winograd's is in proportion to what is in its whole
+tile. So a result that has far larger inputs nearby than in its own window, as at the edge of padding or of a mask, is
+swamped, and a normalisation would magnify that. So is one whose large inputs meet small weights.
 
-    energy[pixel]   the sum over channels of input ** 2 * the filters' mean share for that channel
-    least[pixel]    the same with their least share, so that it counts only what every filter reads, at every tap
-    noise[tile]     the energy of all its inputs
-    signal[result]  the energy in its window, but of each pixel no more than UNEVEN * least * the tap's least share
+    energy[pixel]   the sum over channels of input ** 2 * the filters' share for that channel: mean, most or least
+    noise[tile]     the energy of all its inputs, by the mean share or the most
+    signal[result]  the mean energy in its window, but of each pixel no more than UNEVEN * least * the tap's least share
+    floor[result]   the sum over its window of |input| * the least |weight| in a band of filters, plus the least |bias|
 
-The call fails unless noise <= limit ** 2 * (signal + BIAS * the least bias ** 2). A window of nothing but zeros is
-exempt, because its result is set to zero. A more accurate algorithm has a higher limit, and each group is judged alone.
+The call fails unless mean noise <= limit ** 2 * (signal + (BIAS * the least bias) ** 2), which keeps the usual error
+small, and most noise <= (SPREAD * floor) ** 2. No filter's terms add up to less than the floor, so that holds every
+error to a share of them. Terms of one sign round worse than the noise says, so the floor caps the tile's results too.
+
+A window of nothing but zeros is exempt, because its result is set to zero. A more accurate algorithm has a higher
+limit, and each group is judged alone.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mlir import ir
 
@@ -29,14 +34,26 @@ from aicomp.passes.cpu.filter_shares import TINY, Step, shares_of
 from aicomp.passes.cpu.winograd_plans import Axis, Plan
 from aicomp.passes.lower.graph_to_linalg import sources
 from aicomp.runtime.program import Status
-from aicomp.symbolic import ONE, ZERO, Shape, dense_strides, dot, expr
+from aicomp.symbolic import ONE, ZERO, dense_strides, dot, expr
 
 MAX_GROWTH = 200.0  # Of errors, by the algorithm and the contrast together.
 LEAST_LIMIT = 12.0  # In ResNets, photographs reach a contrast of 5.
 BACKWARD = 8  # Their gradients reach 22, and are only summed further. It is masks that have to be caught there.
-BIAS = 100.0  # Of many biases, one is far smaller than the rest by chance.
+BIAS = 10.0  # Of many biases, one is far smaller than the rest by chance.
+SPREAD = 500.0  # Pretrained ResNets reach 300, and their gradients 440.
+CAP = 1000.0  # Of results, over the floor. They reach 900.
+MAX_RESULT = 4096.0  # It bounds the absolute error of a result whose terms cancel.
 LEAST_SIGNAL = 2e-38  # Of a pixel that is not zero. It is far less than TINY, and not subnormal.
-ROWS = ZERO, ONE  # Of the energy and of the least.
+MEAN, MOST, LEAST = ROWS = ZERO, ONE, expr(2)
+TOTAL = scalar.total(DType.float32)
+
+
+class Verdict(NamedTuple):
+    """What is left for the transform of the results to do."""
+
+    filled: ir.Value  # [sample, group, *pixels]: whether the window holds anything but zeros.
+    caps: ir.Value  # [sample, group, *tiles, *interleaved images]: a result must be less than this times its
+    sizes: ir.Value  # [group, filter, 1, 1]: filter's size.
 
 
 class Contrast:
@@ -46,60 +63,99 @@ class Contrast:
         growth = math.prod(axis.algorithm.error_growth for axis in plan if axis.algorithm)
         self.limit = max(LEAST_LIMIT, MAX_GROWTH / growth) * (BACKWARD if is_backward else 1)
         self.image, self.plan, self.shares, self.sizes = op.input, plan, shares_of(op, steps), sizes
+        self.biases = [] if self.shares.least_bias is None else [self.shares.least_bias.value]
+        self.window, self.results = tuple(expr(axis.window) for axis in plan), [axis.results for axis in plan]
+        self.groups = type_of(op.input).shape[0], self.shares.sizes.shape[0]  # With the samples.
+        self.tiles = [axis.tiles for axis in plan] + [expr(axis.images) for axis in plan]
 
-    def test(self) -> ir.Value:
-        """It gives whether the windows hold anything but zeros: [sample, group, *pixels]."""
-        plan, energies = self.plan, self._energies()
-        shares = [each.value for each in (self.shares.least_of_taps, self.shares.least_bias) if each is not None]
-        operands = [energies, self._noise(energies), *shares]
-        source, noises, of_taps, *biases = sources(map(type_of, operands))
-        result = tensor((*source.shape[:2], *[axis.results for axis in plan]), DType.bool)
-        window = tuple(expr(axis.window) for axis in plan)
-        (sample, group, *index), taps = result.index, loop_index(result.shape + window)[result.rank :]
-        energy, least = (source.padded((sample, group, row, *map(Axis.input, plan, index, taps)), 0) for row in ROWS)
-        most = scalar.fma(least, of_taps[(group, ZERO, ZERO, dot(taps, dense_strides(window)))], LEAST_SIGNAL)
-        signal = scalar.total(DType.float32)
-        floor = sum((bias[(group, ZERO, ZERO, ZERO)] * BIAS for bias in biases), signal)
-        noise = noises[(sample, group, *map(Axis.tile_of, plan, index), *map(Axis.image_of, plan, index))]
-        passes = (noise < math.inf) & ((noise <= floor * self.limit**2) | signal.equals(0))
-        term = scalar.lesser(most, energy)
-        return self._sum(result, window, operands, term, scalar.check(passes, signal > 0, Status.NOT_FINITE))
+    def test(self) -> Verdict:
+        energies = self._energies()
+        noises = self._noises(energies)
+        filled = self._test_signal(energies, noises)
+        return Verdict(filled, self._test_floors(self._floors(), filled, noises), self.shares.sizes.value)
 
     def _energies(self) -> ir.Value:
         """[sample, group, row, *pixels]"""
-        batch, channels, *pixels = type_of(self.image).shape
-        operands, depth = [self.image, self.shares.mean.value, self.shares.least.value], self.shares.mean.shape[2]
-        result = tensor((batch, channels // depth, len(ROWS), *pixels), DType.float32)
+        operands = [self.image, *[each.value for each in self.shares.of_channels]]
+        depth = self.shares.least_weights.shape[3]
+        result = tensor((*self.groups, len(ROWS), *type_of(self.image).shape[2:]), DType.float32)
         sample, group, row, *at, channel = loop_index((*result.shape, depth))
         source, *factors = sources(map(type_of, operands))
         x = source[(sample, group * depth + channel, *at)]
-        mean, least = (factor[(group, ZERO, channel, ZERO)] for factor in factors)
+        mean, most, least = (factor[(group, ZERO, channel, ZERO)] for factor in factors)
         energy = scalar.fma(x * x, mean, scalar.select(x.differs(0), x.like(TINY), 0))
-        term = scalar.select(scalar.holds(-row), energy, x * x * least)
-        return self._sum(result, (depth,), operands, term, rows=len(ROWS), follows=True)
+        term = scalar.select(scalar.holds(-row), energy, x * x * scalar.select(scalar.holds(MOST - row), most, least))
+        return self._reduce(result, operands, Reduction((depth,), "add", term), rows=len(ROWS), follows=True)
 
-    def _noise(self, energies: ir.Value) -> ir.Value:
-        """[sample, group, *tiles, *interleaved images]"""
+    def _noises(self, energies: ir.Value) -> ir.Value:
+        """[sample, group, row, *tiles, *interleaved images]"""
         (source,), plan, rank = sources([type_of(energies)]), self.plan, len(self.plan)
-        result = tensor((*source.shape[:2], *[a.tiles for a in plan], *[a.images for a in plan]), DType.float32)
+        result = tensor((*self.groups, len((MEAN, MOST)), *self.tiles), DType.float32)
         reach = tuple(expr(axis.reach) for axis in plan)
-        sample, group, *index = loop_index(result.shape + reach)
+        sample, group, row, *index = loop_index(result.shape + reach)
         firsts = map(Axis.first_result, plan, index[:rank], index[rank:-rank])
         at = map(Axis.input, plan, firsts, index[-rank:])
-        return self._sum(result, reach, [energies], source.padded((sample, group, ZERO, *at), 0))
+        return self._reduce(result, [energies], Reduction(reach, "add", source.padded((sample, group, row, *at), 0)))
 
-    def _sum(
+    def _test_signal(self, energies: ir.Value, noises: ir.Value) -> ir.Value:
+        operands, plan = [energies, noises, self.shares.of_taps.value, *self.biases], self.plan
+        source, of_tiles, of_taps, *biases = sources(map(type_of, operands))
+        result = tensor((*self.groups, *self.results), DType.bool)
+        (sample, group, *index), taps = result.index, loop_index(result.shape + self.window)[result.rank :]
+        at = [*map(Axis.input, plan, index, taps)]
+        energy, least = (source.padded((sample, group, row, *at), 0) for row in (MEAN, LEAST))
+        credit = scalar.fma(least, of_taps[(group, ZERO, ZERO, dot(taps, dense_strides(self.window)))], LEAST_SIGNAL)
+        credits = [bias[(group, ZERO, ZERO, ZERO)] * BIAS for bias in biases]
+        signal = sum((bias * bias for bias in credits), TOTAL)
+        noise = of_tiles[(sample, group, MEAN, *map(Axis.tile_of, plan, index), *map(Axis.image_of, plan, index))]
+        passes = (noise < math.inf) & ((noise <= signal * self.limit**2) | TOTAL.equals(0))
+        body = scalar.check(passes, TOTAL > 0, Status.NOT_FINITE)
+        return self._reduce(result, operands, Reduction(self.window, "add", scalar.lesser(credit, energy)), body)
+
+    def _floors(self) -> ir.Value:
+        """Without the bias: [sample, group, band, *pixels]"""
+        operands, rank = [self.image, self.shares.least_weights.value], len(self.plan)
+        _, bands, _, depth, _ = self.shares.least_weights.shape
+        result, inner = tensor((*self.groups, bands, *self.results), DType.float32), (depth, *self.window)
+        sample, group, band, *index = loop_index(result.shape + inner)
+        channel, *taps = index[rank:]
+        source, weights = sources(map(type_of, operands))
+        x = source.padded((sample, group * depth + channel, *map(Axis.input, self.plan, index, taps)), 0)
+        term = abs(x) * weights[(group, band, ZERO, channel, dot(taps, dense_strides(self.window)))]
+        nest = Nest(result, tuple(map(type_of, operands)), TOTAL, Reduction(inner, "add", term))
+        return write_nest(nest, operands, self.sizes, follows=True).result
+
+    def _test_floors(self, floors: ir.Value, filled: ir.Value, noises: ir.Value) -> ir.Value:
+        operands, plan, rank = (
+            [floors, filled, noises, self.shares.largest_size.value, *self.biases],
+            self.plan,
+            len(self.plan),
+        )
+        source, is_filled, of_tiles, largest, *biases = sources(map(type_of, operands))
+        result = tensor((*self.groups, *self.tiles), DType.float32)
+        inner = (source.shape[2], *[expr(axis.outputs) for axis in plan])
+        (sample, group, *tile), (band, *numbers) = result.index, loop_index(result.shape + inner)[result.rank :]
+        firsts = map(Axis.first_result, plan, tile[:rank], tile[rank:])
+        at = [first + number * axis.images for axis, first, number in zip(plan, firsts, numbers, strict=True)]
+        term = scalar.select(
+            is_filled.padded((sample, group, *at), False), source.padded((sample, group, band, *at), 0), math.inf
+        )
+        of_group = group, ZERO, ZERO, ZERO
+        floor = sum((bias[of_group] for bias in biases), TOTAL)
+        cap = scalar.lesser(floor * CAP, MAX_RESULT / largest[of_group])
+        body = scalar.check(of_tiles[(sample, group, MOST, *tile)] <= floor * floor * SPREAD**2, cap, Status.NOT_FINITE)
+        return self._reduce(result, operands, Reduction(inner, "min", term), body)
+
+    def _reduce(
         self,
         result: Tensor,
-        inner: Shape,
         operands: Sequence[ir.Value],
-        term: Scalar,
-        body: Scalar | None = None,
+        reduction: Reduction,
+        body: Scalar = TOTAL,
         rows: int = 1,
         **attributes: bool,
     ) -> ir.Value:
         """Its tile is one vector for each of the rows along axis 2. More would cost more to compile than they save."""
-        types, total = tuple(map(type_of, operands)), scalar.total(DType.float32)
-        nest = Nest(result, types, total if body is None else body, Reduction(inner, "add", term))
+        nest = Nest(result, tuple(map(type_of, operands)), body, reduction)
         unroll = [rows if axis == 2 else 1 for axis in range(result.rank)]
         return write_nest(nest, operands, self.sizes, unroll=unroll, **attributes).result

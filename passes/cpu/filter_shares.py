@@ -1,4 +1,4 @@
-"""What a convolution's filters have in common: the channels and taps that all of them read, and their least bias."""
+"""What a convolution's filters have in common: how much they make of each channel, on average, at most and at least."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,12 +16,14 @@ from aicomp.dialects.types import get_attribute, loop_index, tensor, type_of
 from aicomp.passes.graph.rewrite import has_one_use
 from aicomp.passes.lower.graph_to_linalg import sources
 from aicomp.passes.registry import module_of
-from aicomp.symbolic import ZERO, Expr, expr, product
+from aicomp.symbolic import ZERO, expr, product
 
 TINY = 1e-30  # It is added to squares, so that one which underflows still counts.
 UNEVEN = 400.0  # In trained networks, the energy is seldom more than this times the least.
 CHANCE = 0.25  # Scales what is put down to chance. Pretrained ResNets need 0.05.
 RUN = 9  # The most taps that are ranked together.
+BAND = 64  # Filters. The least of more weights would be smaller by chance, and more bands take longer.
+HALF_STEP = 1 / 64  # Of int8, over a usual filter's size.
 
 
 class Step(NamedTuple):
@@ -47,27 +49,36 @@ def steps_after(op: Op) -> list[Step]:
 
 
 class Shares(NamedTuple):
-    """Mean squares over the filters of each group. Each filter is first scaled so that its weights have one of 1."""
+    """Of the filters in each group, once each is divided by its size, which is the root mean square of its weights."""
 
-    mean: Array  # [group, 1, channel, 1]
-    least: Array  # [group, 1, channel, 1]
-    least_of_taps: Array  # [group, 1, 1, tap], times UNEVEN
-    least_bias: Array | None  # [group, 1, 1, 1]
+    sizes: Array  # [group, filter, 1, 1]
+    largest_size: Array  # [group, 1, 1, 1], after the steps
+    of_channels: tuple[Array, Array, Array]  # [group, 1, channel, 1]: the mean, the most and the least mean square
+    of_taps: Array  # [group, 1, 1, tap]: the least mean square, times UNEVEN
+    least_weights: Array  # [group, band, 1, channel, tap]: the least magnitude in each band of filters
+    least_bias: Array | None  # [group, 1, 1, 1]: the least magnitude
 
 
 def shares_of(op: Op, steps: Sequence[Step]) -> Shares:
-    filters = Array(op.operands[1])
-    weight, bias = _after(steps, filters, type_of(op.input).shape[1] // filters.shape[1])
+    filters, depth, *window = type_of(op.operands[1]).shape
+    groups = type_of(op.input).shape[1] // depth
+    weight = Array(op.operands[1]).reshape((groups, filters // groups, depth, product(window)))
+    is_rounded = bool(get_attribute(module_of(op.operation), "weights"))  # Many are then zero, as the user has agreed.
     channels, taps = ((weight * weight).mean([axis]) + TINY for axis in (3, 2))
-    size = channels.mean([2])
-    mean, of_taps = (channels / size).mean([1]), ((taps / size).reduce("min", [1]) + TINY) * UNEVEN
-    least = _least([weight, channels, size, mean, of_taps, of_taps.reduce("min", [3])], has_rounded_weights(op))
-    return Shares(mean, least, of_taps, None if bias is None else (bias * bias / size).reduce("min", [1]))
-
-
-def has_rounded_weights(op: Op) -> bool:
-    """The user has then accepted errors of half a step in each weight, and many of them are zero."""
-    return bool(get_attribute(module_of(op.operation), "weights"))
+    squares = channels.mean([2])
+    sizes, shares = squares.apply("sqrt"), channels / squares
+    mean, of_taps = shares.mean([1]), ((taps / squares).reduce("min", [1]) + TINY) * UNEVEN
+    least = _least([weight, channels, squares, mean, of_taps, of_taps.reduce("min", [3])], is_rounded)
+    weights = _bands((abs(weight) + math.sqrt(TINY)) / sizes).reduce("min", [2])
+    scaled, bias = _after(steps, sizes)
+    return Shares(
+        sizes,
+        scaled.reduce("max", [1]),
+        (mean, shares.reduce("max", [1]), least),
+        of_taps,
+        weights.maximum(HALF_STEP) if is_rounded else weights,
+        None if bias is None else (abs(bias) / scaled).reduce("min", [1]),
+    )
 
 
 def _least(arrays: Sequence[Array], is_rounded: bool) -> Array:
@@ -107,14 +118,24 @@ def _sorted(values: Iterable[Scalar]) -> list[Scalar]:
     return ranked
 
 
-def _after(steps: Sequence[Step], weight: Array, groups: Expr) -> tuple[Array, Array | None]:
-    """The weight and bias of one convolution that includes the steps: [group, filter, channel, tap]."""
-    filters, depth, *window = weight.shape
-    weight, bias = weight.reshape((groups, filters // groups, depth, product(window))), None
+def _bands(weight: Array) -> Array:
+    """[group, band, filter, channel, tap]. They overlap, so that all are whole."""
+    groups, filters, *rest = weight.shape
+    count = max(round(int(filters) / BAND), 1)
+    width = math.ceil(int(filters) / count)
+    shape = (groups, expr(count), expr(width), *rest)
+    if width * count == filters:
+        return weight.reshape(shape)
+    return weight.reindex(shape, lambda g, band, k, *at: (g, band * (filters - width) // (count - 1) + k, *at))
+
+
+def _after(steps: Sequence[Step], sizes: Array) -> tuple[Array, Array | None]:
+    """The filters' sizes and biases in one convolution that includes the steps."""
+    bias = None
     for op, value in steps:
-        numbers = Array(value).reshape((groups, filters // groups, 1, 1))
+        numbers = Array(value).reshape(sizes.shape)
         if op["fn"] == "mul":
-            weight, bias = weight * numbers, None if bias is None else bias * numbers
+            sizes, bias = sizes * abs(numbers) + TINY, None if bias is None else bias * numbers
         else:
             bias = numbers if bias is None else bias + numbers
-    return weight, bias
+    return sizes, bias

@@ -13,7 +13,6 @@ tile's pixels, so an infinity would become NaN in its neighbours, and a large nu
 rounding error. A result that is too large, or too much `contrast`, fails the call, which runs again without this pass.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 from mlir import ir
@@ -25,9 +24,9 @@ from aicomp.dialects.linalg import write_nest
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import loop_index, tensor, type_of
-from aicomp.passes.cpu.contrast import Contrast
+from aicomp.passes.cpu.contrast import Contrast, Verdict
 from aicomp.passes.cpu.costs.vectors import lane_count
-from aicomp.passes.cpu.filter_shares import Step, has_rounded_weights, steps_after
+from aicomp.passes.cpu.filter_shares import Step, steps_after
 from aicomp.passes.cpu.toom_cook import Algorithm, Vector
 from aicomp.passes.cpu.winograd_plans import Axis, Plan, choose_plan
 from aicomp.passes.decisions import Decisions
@@ -38,7 +37,6 @@ from aicomp.symbolic import ZERO, Expr, Shape, Size, expr
 
 GAIN = 1.15  # It must win by this much, since it costs memory and a little accuracy.
 RISKY_GAIN = 1.6  # Or by this much, where it is likely to fail the call.
-MAX_RESULT = 4096.0  # It bounds the absolute error of a result that is small by chance.
 FEW_CHANNELS = 4  # As in a picture.
 
 
@@ -52,11 +50,10 @@ class _Writer:
         self.images = [axis.images for axis in plan if axis.images > 1]
         self.tiles = [axis.tiles for axis in plan]
 
-    def convolution(self, filled: ir.Value) -> ir.Value:
+    def convolution(self, verdict: Verdict) -> ir.Value:
         axes, (image, weight) = self.axes, self.op.operands
         depth, channels = type_of(weight).shape[1], type_of(image).shape[1]
         pieces, group_size = [axis.pieces for axis in axes if axis.pieces > 1], self.filters // (channels // depth)
-        limit = math.inf if has_rounded_weights(self.op) else MAX_RESULT  # Their scales are applied afterwards.
 
         def weights(w: Source, index: Shape) -> Scalar:
             points, (k, c), rest = _cut(index, len(self.points), 2)
@@ -75,7 +72,7 @@ class _Writer:
             channel = k // group_size * depth + c
             return v[(*points, n, channel, *places, *images)] * u[(*points, k, c, *own)]
 
-        def outputs(products: Source, filled: Source, index: Shape) -> Scalar:
+        def outputs(products: Source, filled: Source, caps: Source, sizes: Source, index: Shape) -> Scalar:
             along = list(zip(axes, index[2:], strict=True))
             tiles = [axis.tile_of(y) for axis, y in along]
             images = [axis.image_of(y) for axis, y in along if axis.images > 1]
@@ -85,8 +82,10 @@ class _Writer:
                 return products[(*self._of_points(numbers), *index[:2], *tiles, *images)]
 
             result = self._transform(Algorithm.output, "points", product, rows)
-            result = scalar.check(abs(result) < limit, result, Status.NOT_FINITE)
-            return scalar.select(filled[(index[0], index[1] // group_size, *index[2:])], result, 0)
+            sample, group, number = index[0], index[1] // group_size, index[1] % group_size
+            cap = caps[(sample, group, *tiles, *[axis.image_of(y) for axis, y in along])]
+            result = scalar.check(abs(result) < cap * sizes[(group, number, ZERO, ZERO)], result, Status.NOT_FINITE)
+            return scalar.select(filled[(sample, group, *index[2:])], result, 0)
 
         factors = [
             self._inputs(),
@@ -94,7 +93,9 @@ class _Writer:
         ]
         shape: list[Size] = [*self.points, self.batch, self.filters, *self.tiles, *self.images]
         products = self._sum(shape, [*pieces, depth], factors, term)
-        return self._map(self.op.type.shape, [products, filled], outputs, [1, 1, *[a.outputs * a.images for a in axes]])
+        return self._map(
+            self.op.type.shape, [products, *verdict], outputs, [1, 1, *[a.outputs * a.images for a in axes]]
+        )
 
     def _inputs(self) -> ir.Value:
         def body(x: Source, index: Shape) -> Scalar:
@@ -176,8 +177,8 @@ def _replace(op: Op, plan: Plan, steps: Sequence[Step], is_backward: bool, sizes
     for step in steps[:-1]:  # The test reads all their numbers, which may be computed between them.
         step.op.operation.move_before(steps[-1].op.operation)
     with ir.InsertionPoint((steps[0].op if steps else op).operation), op.operation.location:
-        filled = Contrast(op, plan, steps, is_backward, sizes).test()
-        op.result.replace_all_uses_with(_Writer(op, plan, sizes).convolution(filled))
+        verdict = Contrast(op, plan, steps, is_backward, sizes).test()
+        op.result.replace_all_uses_with(_Writer(op, plan, sizes).convolution(verdict))
     op.operation.erase()
 
 
