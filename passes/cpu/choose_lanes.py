@@ -128,7 +128,7 @@ def _key(nest: Nest) -> str:
 
 
 def _follows(generic: Generic) -> bool:
-    """Whether it is to take its first operand as it comes, and have no say in its layout."""
+    """Whether it is to take its operands as they come, and have no say in their layout."""
     return "aicomp.follows" in generic.operation.attributes
 
 
@@ -163,11 +163,13 @@ class Chooser:
                 ),
             )
         for generic in filter(_follows, flow.generics):
-            if generic.inputs and (image := generic.inputs[0]) not in flow.fixed:
-                source = self.chosen[flow.producers[image]].minor
-                self.chosen[generic] = min(
-                    self.costs[generic], key=lambda c: c.arithmetic + self._edge(generic, c, image, source)
-                )
+            found = {
+                value: flow.fixed.get(value) or self.chosen[flow.producers[value]].minor for value in generic.inputs
+            }
+            self.chosen[generic] = min(
+                self.costs[generic],
+                key=lambda c: c.arithmetic + sum(self._edge(generic, c, *each) for each in found.items()),
+            )
 
     def _leaders(self, value: ir.Value) -> list[Generic]:
         return [reader for reader in self.flow.consumers[value] if not _follows(reader)]

@@ -118,10 +118,14 @@ def _sorted(values: Iterable[Scalar]) -> list[Scalar]:
     return ranked
 
 
+def band_count(filters: int) -> int:
+    return max(round(filters / BAND), 1)
+
+
 def _bands(weight: Array) -> Array:
     """[group, band, filter, channel, tap]. They overlap, so that all are whole."""
     groups, filters, *rest = weight.shape
-    count = max(round(int(filters) / BAND), 1)
+    count = band_count(int(filters))
     width = math.ceil(int(filters) / count)
     shape = (groups, expr(count), expr(width), *rest)
     if width * count == filters:

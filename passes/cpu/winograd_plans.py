@@ -9,6 +9,7 @@ from aicomp.dialects.types import type_of
 from aicomp.dtypes import DType
 from aicomp.passes.cpu.choose_lanes import WEIGHT_RATE
 from aicomp.passes.cpu.costs.kernel_cost import MEMORY_RATE
+from aicomp.passes.cpu.filter_shares import band_count
 from aicomp.passes.cpu.toom_cook import MAX_ORDER, Algorithm
 from aicomp.passes.decisions import Decisions
 from aicomp.passes.lower.work import SIMPLE
@@ -130,6 +131,7 @@ def choose_plan(
 
     windows = batch * math.prod(axis.results.evaluate(hints) * axis.window for axis in direct) * (channels // depth)
     testing = (source.size.evaluate(hints) * ENERGY_CYCLES + windows * direct[-1].stride * TAP_CYCLES) / lanes
+    testing += windows * depth * band_count(filters * depth // channels) * SIMPLE / lanes
 
     def terms(plan: Plan) -> int:
         return math.prod(axis.points * axis.pieces for axis in plan)

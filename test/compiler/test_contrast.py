@@ -188,6 +188,36 @@ def test_one_missing_weight_spoils_no_corner():
     torch.testing.assert_close(with_winograd(layer, x)(x)[0, 5, 12, 12], layer(x)[0, 5, 12, 12], rtol=0, atol=1e-11)
 
 
+def weaken_one_weight(layer, x, victim, weak, loud):
+    """Each window then holds one large input, and every ninth result of the victim gives it the weak weight."""
+    layer.weight.normal_()[victim, 0, 0, 0] = weak
+    x.normal_()[:, 0, ::3, ::3] = loud
+    x /= loud
+
+
+@pytest.mark.parametrize(
+    ("filters", "victims"), [(64, [5]), pytest.param(163, [0, 54, 55, 108, 109, 162], marks=pytest.mark.slow)]
+)
+def test_a_weight_that_is_tiny_by_chance_spoils_no_result(filters, victims, reruns):
+    layer, x = nn.Conv2d(64, filters, 3, padding=1, bias=False).requires_grad_(False), torch.randn(1, 64, 28, 28)
+    fast = with_winograd(layer, x)
+    fast(x)
+    assert not reruns
+    for victim, weak, loud in itertools.product(victims, (1e-2, 1e-3, 3e-4, 2e-4), (1e3, 1e4, 1e5, 1e6)):
+        weaken_one_weight(layer, x, victim, weak, loud)
+        terms = F.conv2d(x.abs(), layer.weight.abs(), padding=1)
+        assert ((fast(x) - layer(x)).abs() / terms).max() < 5e-4
+
+
+def test_rounded_weights_are_held_to_the_same_limits(reruns):
+    layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False), torch.randn(1, 64, 28, 28)
+    fast = aicomp.compile(layer, weights="int8")
+    fast(x * 100)
+    assert not reruns
+    fast(x * 1e4)
+    assert len(reruns) == 1
+
+
 def test_masks_that_filters_share_and_weights_that_we_round_run_once(reruns):
     layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False), torch.randn(1, 64, 28, 28)
     assert "NOT_FINITE" in aicomp.lower(layer, (x,), stage="fused", weights="int8")
