@@ -33,7 +33,7 @@ from aicomp.passes.lower.dataflow import Dataflow
 from aicomp.passes.lower.outline_kernels import layout_of
 from aicomp.passes.lower.regions import enclose
 from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
-from aicomp.symbolic import ZERO, expr
+from aicomp.symbolic import ZERO, Expr, expr
 
 MAX_STAGES = 16  # Longer chains gain little, and fewer of them turn out equal.
 MAX_BETWEEN = 5  # Kernels between one and its post-dominator.
@@ -182,15 +182,22 @@ class Fuser:
         return is_copy and is_large and generic.result not in self.flow.constants and vectorised.lanes in long[:-1]
 
     def _memory_order(self, generic: Generic) -> list[int]:
-        buffer, lanes = layout_of(generic.result), self.vectorised[generic].lanes
-        axes = range(buffer.tensor.rank)
+        """That of its result, unless it reads whole vectors for each number: then that of its largest operand."""
+        nest, vectorised, width = generic.nest, self.vectorised[generic], lane_count(self.target)
+        places = [(layout_of(generic.result), nest.type.index)]
+        if vectorised.reduces_lanes and (loads := [load for load in nest.term_loads if not load.args]):
+            largest = max(loads, key=lambda load: self.flow.measure(nest.operands[load.data.operand].size))
+            value = generic.inputs[largest.data.operand]
+            places.insert(0, (self.flow.fixed.get(value) or layout_of(value), largest.data.index))
+        offsets, origin = [buffer.at(index) for buffer, index in places], dict.fromkeys(nest.loops, ZERO)
 
-        def step(axis: int) -> int:
-            distance = expr(lane_count(self.target) if axis == lanes else 1)
-            moved = self.flow.measure(buffer.at([distance if other == axis else ZERO for other in axes]))
-            return moved // lane_count(self.target) if axis == lanes and moved == distance else moved
+        def step(offset: Expr, axis: int) -> int:
+            distance = width if axis == vectorised.lanes else 1
+            there = origin | {nest.loops[axis]: expr(distance)}
+            moved = self.flow.measure(offset.substitute(there) - offset.substitute(origin))
+            return 1 if moved == distance else abs(moved)
 
-        return sorted(axes, key=step, reverse=True)
+        return sorted(range(nest.type.rank), key=lambda axis: [step(each, axis) for each in offsets], reverse=True)
 
 
 @define_pass
