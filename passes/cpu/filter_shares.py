@@ -69,7 +69,7 @@ def shares_of(op: Op, steps: Sequence[Step]) -> Shares:
     sizes, shares = squares.apply("sqrt"), channels / squares
     mean, of_taps = shares.mean([1]), ((taps / squares).reduce("min", [1]) + TINY) * UNEVEN
     least = _least([weight, channels, squares, mean, of_taps, of_taps.reduce("min", [3])], is_rounded)
-    weights = _bands((abs(weight) + math.sqrt(TINY)) / sizes).reduce("min", [2])
+    weights = _bands((abs(weight) + math.sqrt(TINY)) * (1 / sizes)).reduce("min", [2])
     scaled, bias = _after(steps, sizes)
     return Shares(
         sizes,

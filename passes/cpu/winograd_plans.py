@@ -18,7 +18,7 @@ from aicomp.symbolic import Expr, Size, ceil_divide, expr
 MAX_ORDERS = 36  # Multiplied over the axes. Rounding errors grow with it, and this is F(4 x 4, 3 x 3).
 MAX_UNROLLED = 81  # Points of a tile, or results that are written together.
 MAX_GROWTH = 4  # Of the filters' memory.
-ENERGY_CYCLES, TAP_CYCLES = 4.0, 8.0  # The test of contrast, for a vector of inputs and for one of taps.
+ENERGY_CYCLES, TAP_CYCLES = 4.0, 16.0  # The test of contrast, for a vector of inputs and for one of taps.
 POINT_CYCLES, ORDER_CYCLES = 1.5, 0.2  # A transform of one vector, for each point: to move it, and for its sums.
 
 
