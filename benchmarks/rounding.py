@@ -2,6 +2,8 @@
 
 import argparse
 import random
+from collections import defaultdict
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,47 +11,61 @@ from torch import nn
 
 import aicomp
 
-LAYERS = [(3, (28, 28)), (5, (24, 24)), (7, (400,)), (11, (400,))]
+LAYERS = [(64, 3, (28, 28)), (256, 3, (20, 20)), (64, 5, (24, 24)), (64, 7, (400,)), (64, 11, (400,))]
+NUMBERS = {"random": lambda x: x.normal_(), "nearly equal": lambda x: x.uniform_(1, 1.1)}
+SCALES = "its own terms", "its own terms' root sum of squares", "the filter's largest terms within 3 pixels"
 
 
-def distort(layer: nn.Module, x: torch.Tensor, chance: random.Random) -> None:
+def distort(layer: nn.Module, x: torch.Tensor, fill, chance: random.Random) -> None:
     """Makes some channels loud in part of the image, and some filters nearly deaf to them at some taps."""
 
-    def part(sizes: torch.Size) -> list[slice]:
+    def part(sizes: torch.Size, step: int) -> list[slice]:
+        if chance.random() < 0.5:  # A single tap, or one pixel of each window.
+            return [slice(chance.randrange(step), None, step) for _ in sizes]
         cuts = [chance.randrange(1, size) for size in sizes]
         return [chance.choice([slice(None), slice(cut), slice(cut, None)]) for cut in cuts]
 
-    weight, bias = layer.weight.normal_(), layer.bias.normal_()
+    weight, bias, window = fill(layer.weight), layer.bias.normal_(), layer.kernel_size[0]
     filters, channels = chance.choice([1, 1, 8, 64]), chance.choice([1, 1, 2, 8, 32, 64])
-    weight[:filters, :channels, *part(weight.shape[2:])] *= chance.choice([0, 1, 10 ** chance.uniform(-6, -1)])
-    x.normal_().clamp_(min=chance.choice([0, -10]))
-    x[:, :channels, *part(x.shape[2:])] *= 10 ** chance.uniform(1, 7)
+    weight[:filters, :channels, *part(weight.shape[2:], window)] *= chance.choice(
+        [0, *[10 ** chance.uniform(-5, 0)] * 3]
+    )
+    fill(x).clamp_(min=chance.choice([0, -10]))
+    x[:, :channels, *part(x.shape[2:], window)] *= 10 ** chance.uniform(1, 7)
     x /= x.abs().max()
     bias *= chance.choice([0, 10 ** chance.uniform(-6, 0)])
+
+
+def worst_errors(layer: nn.Module, x: torch.Tensor, results: list[torch.Tensor]) -> list[list[float]]:
+    """Of each result, over each of the SCALES."""
+    rank, wide = x.dim() - 2, [tensor.double() for tensor in (x, layer.weight, layer.bias)]
+    convolve = partial(getattr(F, f"conv{rank}d"), padding=layer.padding)
+    terms, squares = (convolve(*map(size, wide)) for size in (torch.abs, torch.square))
+    scales = torch.stack([terms, squares.sqrt(), getattr(F, f"max_pool{rank}d")(terms, 7, 1, 3)])
+    errors = (torch.stack(results) - convolve(*wide)).abs()
+    return (errors[:, None] / scales).nan_to_num(0).flatten(2).amax(2).tolist()
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=1500, help="for each layer")
-    cases, chance, rows = parser.parse_args().cases, random.Random(0), []
+    parser.add_argument("--cases", type=int, default=1200, help="for each layer and kind of numbers")
+    cases, chance, found = parser.parse_args().cases, random.Random(0), defaultdict(list)
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)  # Each call then faces the test, however many have failed it.
-    for window, sizes in LAYERS:
-        rank, x = len(sizes), torch.empty(1, 64, *sizes)
-        layer = getattr(nn, f"Conv{rank}d")(64, 64, window, padding=window // 2)
-        convolve, pool, fast = getattr(F, f"conv{rank}d"), getattr(F, f"max_pool{rank}d"), aicomp.compile(layer)
-        for _ in range(cases):
-            distort(layer, x, chance)
-            wide = [tensor.double() for tensor in (x, layer.weight, layer.bias)]
-            error = (fast(x) - convolve(*wide, padding=window // 2)).abs()
-            terms = convolve(*map(torch.square, wide), padding=window // 2).sqrt()
-            scales = terms, pool(terms, 7, 1, 3), terms.square().mean(1, keepdim=True).sqrt()
-            rows.append([float((error / scale).nan_to_num(0).max()) for scale in scales])
-    print("The worst error in each case, over the root sum of squares of the terms of:")
-    names = "the result itself", "the filter's largest result within 3 pixels", "the pixel's average result"
-    for name, errors in zip(names, torch.tensor(rows).T, strict=True):
-        print(f"  {name}: at most {errors.max():.0e}, and over 1e-3 in {int((errors > 1e-3).sum())} of {len(rows)}")
+    for channels, window, sizes in LAYERS:
+        layer, x = (
+            getattr(nn, f"Conv{len(sizes)}d")(channels, 64, window, padding=window // 2),
+            torch.empty(1, channels, *sizes),
+        )
+        fast = aicomp.compile(layer)
+        for kind in [*NUMBERS] * cases:
+            distort(layer, x, NUMBERS[kind], chance)
+            found[kind].append(worst_errors(layer, x, [fast(x), layer(x)]))
+    for kind, rows in found.items():
+        print(f"The worst error of a result in {len(rows)} cases of {kind} numbers, over:")
+        for name, (own, eager) in zip(SCALES, torch.tensor(rows).permute(2, 1, 0), strict=True):
+            print(f"  {name}: {own.max():.0e} (eager {eager.max():.0e}), and over 1e-3 in {int((own > 1e-3).sum())}")
 
 
 if __name__ == "__main__":

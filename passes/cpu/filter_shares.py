@@ -119,7 +119,7 @@ def _sorted(values: Iterable[Scalar]) -> list[Scalar]:
 
 
 def band_count(filters: int) -> int:
-    return max(round(filters / BAND), 1)
+    return max((filters + BAND // 4) // BAND, 1)
 
 
 def _bands(weight: Array) -> Array:
