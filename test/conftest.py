@@ -1,7 +1,11 @@
 import gc
+import os
 from collections import Counter
 
 import pytest
+
+# Before PyTorch is imported. Each core has a worker, whose idle threads would spin on the others' cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.hookimpl(tryfirst=True)
