@@ -36,7 +36,7 @@ from aicomp.passes.registry import cpu_target_of, define_pass, is_enabled
 from aicomp.symbolic import ZERO, Expr, expr
 
 MAX_STAGES = 16  # Longer chains gain little, and fewer of them turn out equal.
-MAX_BETWEEN = 5  # Kernels between one and its post-dominator.
+MAX_BETWEEN = 7  # Kernels between one and its post-dominator: as many as in a Winograd convolution and its test.
 BENEFIT_OF_DOUBT = 1.01  # The model does not see threads waiting for each other, which fusion also saves.
 SWELLING = 8  # The middle of an MLP or an inverted residual block grows less than this.
 WORTH_OF_ROOM = 2.0  # The time that may be spent to spare a tensor which could exhaust the memory.
