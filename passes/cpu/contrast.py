@@ -14,7 +14,7 @@ small, and most noise <= (SPREAD * floor) ** 2. No filter's terms add up to less
 error to a share of them. Terms of one sign round worse than the noise says, so the floor caps the tile's results too.
 
 A window of nothing but zeros is exempt, because its result is set to zero. A more accurate algorithm has a higher
-limit, and each group is judged alone.
+`limit`, and each group is judged alone.
 """
 
 import math
@@ -40,8 +40,9 @@ MAX_GROWTH = 200.0  # Of errors, by the algorithm and the contrast together.
 LEAST_LIMIT = 12.0  # In ResNets, photographs reach a contrast of 5.
 BACKWARD = 8  # Their gradients reach 22, and are only summed further. It is masks that have to be caught there.
 BIAS = 10.0  # Of many biases, one is far smaller than the rest by chance.
-SPREAD = 500.0  # Pretrained ResNets reach 300, and their gradients 440.
-CAP = 1000.0  # Of results, over the floor. They reach 900.
+SPREAD = 500.0  # Of the noise over the floor. Pretrained ResNets need about 300.
+CAP = 2.0  # Results may be this many times as large as the noise may.
+BACKWARD_SPREAD = 2  # Their gradients need more.
 MAX_RESULT = 4096.0  # It bounds the absolute error of a result whose terms cancel.
 LEAST_SIGNAL = 2e-38  # Of a pixel that is not zero. It is far less than TINY, and not subnormal.
 MEAN, MOST, LEAST = ROWS = ZERO, ONE, expr(2)
@@ -52,8 +53,8 @@ class Verdict(NamedTuple):
     """What is left for the transform of the results to do."""
 
     filled: ir.Value  # [sample, group, *pixels]: whether the window holds anything but zeros.
-    caps: ir.Value  # [sample, group, *tiles, *interleaved images]: a result must be less than this times its
-    sizes: ir.Value  # [group, filter, 1, 1]: filter's size.
+    caps: ir.Value  # [sample, group, *tiles, *interleaved images]: the limit on a result over its filter's size.
+    sizes: ir.Value  # [group, filter, 1, 1]
 
 
 class Contrast:
@@ -62,6 +63,7 @@ class Contrast:
     def __init__(self, op: Op, plan: Plan, steps: Sequence[Step], is_backward: bool, sizes: Sequence[ir.Value]) -> None:
         growth = math.prod(axis.algorithm.error_growth for axis in plan if axis.algorithm)
         self.limit = max(LEAST_LIMIT, MAX_GROWTH / growth) * (BACKWARD if is_backward else 1)
+        self.spread = SPREAD * (BACKWARD_SPREAD if is_backward else 1)
         self.image, self.plan, self.shares, self.sizes = op.input, plan, shares_of(op, steps), sizes
         self.biases = [] if self.shares.least_bias is None else [self.shares.least_bias.value]
         self.window, self.results = tuple(expr(axis.window) for axis in plan), [axis.results for axis in plan]
@@ -126,11 +128,9 @@ class Contrast:
         return write_nest(nest, operands, self.sizes, follows=True).result
 
     def _test_floors(self, floors: ir.Value, filled: ir.Value, noises: ir.Value) -> ir.Value:
-        operands, plan, rank = (
-            [floors, filled, noises, self.shares.largest_size.value, *self.biases],
-            self.plan,
-            len(self.plan),
-        )
+        """It gives the caps."""
+        operands = [floors, filled, noises, self.shares.largest_size.value, *self.biases]
+        plan, rank = self.plan, len(self.plan)
         source, is_filled, of_tiles, largest, *biases = sources(map(type_of, operands))
         result = tensor((*self.groups, *self.tiles), DType.float32)
         inner = (source.shape[2], *[expr(axis.outputs) for axis in plan])
@@ -141,9 +141,9 @@ class Contrast:
             is_filled.padded((sample, group, *at), False), source.padded((sample, group, band, *at), 0), math.inf
         )
         of_group = group, ZERO, ZERO, ZERO
-        floor = sum((bias[of_group] for bias in biases), TOTAL)
-        cap = scalar.lesser(floor * CAP, MAX_RESULT / largest[of_group])
-        body = scalar.check(of_tiles[(sample, group, MOST, *tile)] <= floor * floor * SPREAD**2, cap, Status.NOT_FINITE)
+        most = sum((bias[of_group] for bias in biases), TOTAL) * self.spread
+        cap = scalar.lesser(most * CAP, MAX_RESULT / largest[of_group])
+        body = scalar.check(of_tiles[(sample, group, MOST, *tile)] <= most * most, cap, Status.NOT_FINITE)
         return self._reduce(result, operands, Reduction(inner, "min", term), body)
 
     def _reduce(

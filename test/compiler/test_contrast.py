@@ -209,6 +209,17 @@ def test_a_weight_that_is_tiny_by_chance_spoils_no_result(filters, victims, reru
         assert ((fast(x) - layer(x)).abs() / terms).max() < 5e-4
 
 
+def test_terms_of_one_sign_are_held_to_a_tighter_limit(reruns):
+    layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False), torch.full((1, 64, 28, 28), 1e-7)
+    layer.weight.fill_(1)[5, :32, 0, 0] = 8e-4
+    x[:, :32, ::3, ::3] = 1
+    fast, signs = with_winograd(layer, x), torch.tensor([1, -1] * 32)[:, None, None]
+    fast(x * signs)
+    assert not reruns
+    torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=0)
+    assert len(reruns) == 1
+
+
 def test_rounded_weights_are_held_to_the_same_limits(reruns):
     layer, x = nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False), torch.randn(1, 64, 28, 28)
     fast = aicomp.compile(layer, weights="int8")
