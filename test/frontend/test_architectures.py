@@ -91,6 +91,7 @@ def test_architecture(same, cold_calls, name):
     assert aicomp.explain(twin).history[0].from_cache
 
 
+@pytest.mark.slow
 def test_many_shapes_take_three_compilations(same):
     model = build("Bert")
     fast = aicomp.compile(model, fallback=False)

@@ -82,6 +82,7 @@ def test_convolutions(agree_on, layer):
     agree_on(layer, step, steps=1, fallback=False)
 
 
+@pytest.mark.slow
 def test_winograd_for_the_inputs_gradient_and_with_an_infinity():
     layer, x = nn.Conv2d(48, 48, 3, padding=(1, 0), bias=False), torch.randn(2, 48, 15, 18, requires_grad=True)
     fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 15, 16)
@@ -128,6 +129,7 @@ def test_attention(agree_on, is_causal):
     agree_on(Model(9, 12), lambda model: model(torch.randint(9, (2, 2, 3))).sin().sum().backward(), fallback=False)
 
 
+@pytest.mark.slow
 def test_several_forwards_of_several_sizes_and_a_retained_graph(agree_on):
     def step(model):
         loss = sum(model(torch.randn(rows, 4)).t().sin().sum() for rows in (2, 3, 5))

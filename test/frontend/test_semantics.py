@@ -153,6 +153,7 @@ def test_nearest_resize_picks_eagers_pixels(agree):
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("has_break", [False, True])
+@pytest.mark.slow
 def test_padding_in_pytorchs_own_encoder(same, has_break):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 1, norm=nn.LayerNorm(8)).eval(), torch.randn(2, 3, 8)

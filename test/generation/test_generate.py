@@ -69,6 +69,7 @@ def compilations(name="llama"):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_no_length_compiles_again(name):
     options = {"min_new_tokens": 10, "output_logits": True, "return_dict_in_generate": True}
     counts = []
@@ -188,6 +189,7 @@ def test_a_loop_of_plain_calls_with_branches_and_rollbacks():
     assert len(set(counts)) == 1
 
 
+@pytest.mark.slow
 def test_a_static_cache_is_updated_in_place():
     fast, model = pair("llama")
     ours, theirs = both("llama", ids(1, 4), lambda: {"past_key_values": StaticCache(model.config, max_cache_len=20)})

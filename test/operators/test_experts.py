@@ -70,6 +70,7 @@ def test_one_hot(matches):
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_mixture_of_experts_is_one_program(matches, kind):
     sizes = {"hidden_size": 64, "intermediate_size": 48, "moe_intermediate_size": 48, "head_dim": 16, "vocab_size": 99}
     counts = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 6}

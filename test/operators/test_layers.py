@@ -149,6 +149,7 @@ def test_bags_of_equal_size(matches, mode):
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", pytest.param("bicubic", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.sampled(8)
+@pytest.mark.slow
 def test_grid_sample(matches, mode, padding):
     def warp(image, grid):
         return [F.grid_sample(image, grid, mode, padding, align_corners=aligns) for aligns in (False, True)]

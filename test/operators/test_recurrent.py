@@ -27,6 +27,7 @@ def test_recurrent_layers(matches, layer):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.slow
 def test_any_length_and_batch_take_two_compilations(matches, kind):
     calls = [(torch.randn(steps, batch, 5),) for steps, batch in ((9, 3), (20, 4), (300, 2), (2, 61))]
     fast = matches(kind(5, 21, 2, bidirectional=True).eval(), *calls)

@@ -66,6 +66,7 @@ def rewritten(path, new_path, change):
     return new_path
 
 
+@pytest.mark.slow
 def test_sizes_that_varied_may_be_any(network):
     model, path = network
     loaded = aicomp.load(path)
