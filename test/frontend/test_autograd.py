@@ -84,7 +84,6 @@ def jacobian(model, x):
 
 @pytest.mark.parametrize("is_training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("use", [only_the_second, gradient_of_features, retained, one_after_the_other, jacobian])
-@pytest.mark.sampled(6)
 @pytest.mark.slow
 def test_each_result_has_its_own_path(compare, use, is_training):
     assert aicomp.explain(compare(Layers(heads).train(is_training), use)).kernels

@@ -68,7 +68,6 @@ def compilations(name="llama"):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sampled(4)
 @pytest.mark.slow
 def test_no_length_compiles_again(name):
     options = {"min_new_tokens": 10, "output_logits": True, "return_dict_in_generate": True}

@@ -69,7 +69,6 @@ def test_one_hot(matches):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.sampled(2)
 @pytest.mark.slow
 def test_mixture_of_experts_is_one_program(matches, kind):
     sizes = {"hidden_size": 64, "intermediate_size": 48, "moe_intermediate_size": 48, "head_dim": 16, "vocab_size": 99}

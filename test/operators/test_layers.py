@@ -146,9 +146,8 @@ def test_bags_of_equal_size(matches, mode):
         fast(bags.int().fill_(50))
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "nearest", pytest.param("bicubic", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.sampled(8)
 @pytest.mark.slow
 def test_grid_sample(matches, mode, padding):
     def warp(image, grid):

@@ -25,7 +25,6 @@ def test_recurrent_layers(matches, layer):
     matches(layer().eval(), (torch.randn(3, 4, 5),))
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.slow
 def test_any_length_and_batch_take_two_compilations(matches, kind):
