@@ -16,7 +16,7 @@ from aicomp.dialects.types import get_attribute, loop_index, tensor, type_of
 from aicomp.passes.graph.rewrite import has_one_use
 from aicomp.passes.lower.graph_to_linalg import sources
 from aicomp.passes.registry import module_of
-from aicomp.symbolic import ZERO, expr, product
+from aicomp.symbolic import ZERO, Expr, expr, product
 
 TINY = 1e-30  # It is added to squares, so that one which underflows still counts.
 UNEVEN = 400.0  # In trained networks, the energy is seldom more than this times the least.
@@ -95,8 +95,8 @@ def _least(arrays: Sequence[Array], is_rounded: bool) -> Array:
     size = sizes[(group, k, ZERO, ZERO)]
 
     def square(number: int) -> Scalar:
-        """Relative to its tap's least share, which is counted apart. Runs overlap, so that all are whole."""
-        tap = run * (taps - length) // max(runs - 1, 1) + number
+        """Relative to its tap's least share, which is counted apart."""
+        tap = _start(run, runs, length, taps) + number
         weight = weights[(group, k, channel, tap)]
         return scalar.fma(weight, weight, (size + 1) * TINY) * (UNEVEN / of_taps[(group, ZERO, ZERO, tap)])
 
@@ -107,6 +107,11 @@ def _least(arrays: Sequence[Array], is_rounded: bool) -> Array:
     body = scalar.lesser(scalar.total(result.dtype), mean[result.index] / least_tap[(group, ZERO, ZERO, ZERO)])
     nest = Nest(result, types, body, Reduction(inner, "min", term / size))
     return Array(write_nest(nest, [array.value for array in arrays], [], unroll=[1] * result.rank).result)
+
+
+def _start(part: Expr, count: int, length: int, total: int) -> Expr:
+    """Of one of `count` parts that cover the total. They overlap, so that all have that length."""
+    return part * (total - length) // max(count - 1, 1)
 
 
 def _sorted(values: Iterable[Scalar]) -> list[Scalar]:
@@ -123,14 +128,14 @@ def band_count(filters: int) -> int:
 
 
 def _bands(weight: Array) -> Array:
-    """[group, band, filter, channel, tap]. They overlap, so that all are whole."""
+    """[group, band, filter, channel, tap]"""
     groups, filters, *rest = weight.shape
     count = band_count(int(filters))
     width = math.ceil(int(filters) / count)
     shape = (groups, expr(count), expr(width), *rest)
     if width * count == filters:
         return weight.reshape(shape)
-    return weight.reindex(shape, lambda g, band, k, *at: (g, band * (filters - width) // (count - 1) + k, *at))
+    return weight.reindex(shape, lambda g, band, k, *at: (g, _start(band, count, width, int(filters)) + k, *at))
 
 
 def _after(steps: Sequence[Step], sizes: Array) -> tuple[Array, Array | None]:
