@@ -18,8 +18,16 @@ from aicomp.dialects.scalar import Scalar
 
 Vector = Sequence[Scalar]
 Matrix = list[list[Fraction]]  # It has a row for each point.
-_POINTS = tuple(map(Fraction, (0, 1, -1, 2, -2, 0.5, -0.5)))  # And infinity. Any further point loses much accuracy.
-MAX_ORDER = len(_POINTS) + 1
+# For each order, with their negatives and infinity. Among eighths, they have about the least `error_growth`.
+_POINTS = {
+    3: (1,),
+    4: (0, 1),
+    5: (0.5, 1.25),
+    6: (0, 0.625, 1.5),
+    7: (0.25, 0.75, 2),
+    8: (0, 0.5, 1, 2),
+}
+MAX_ORDER = max(_POINTS)  # A higher one loses much accuracy.
 
 
 class _Matrices(NamedTuple):
@@ -34,7 +42,7 @@ def _matrices(outputs: int, taps: int) -> _Matrices:
     if taps == 1:
         identity = [[Fraction(row == column) for column in range(order)] for row in range(order)]
         return _Matrices([[Fraction(1)]] * order, identity, identity)
-    points = _POINTS[: order - 1]
+    points = [*dict.fromkeys(sign * Fraction(point) for point in _POINTS[order] for sign in (1, -1))]
     others = [[other for other in points if other != point] for point in points]
 
     def with_roots(roots: Iterable[Fraction]) -> list[Fraction]:
@@ -81,7 +89,6 @@ def _from_points(matrix: Matrix, values: Vector) -> Vector:
 
     def paired(column: Sequence[Fraction]) -> Iterable[tuple[Fraction, Scalar]]:
         terms = list(zip(column, values, strict=True))
-        yield terms.pop(0)
         while terms:
             factor, value = terms.pop(0)
             if terms and factor and abs(terms[0][0]) == abs(factor):
