@@ -23,7 +23,9 @@ def slowdown(reference, variant, inputs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=MODELS)
-    parser.add_argument("--only", nargs="+", default=list(OPTIMISATIONS), choices=OPTIMISATIONS)
+    parser.add_argument(
+        "--only", nargs="+", default=[name for name in OPTIMISATIONS if name != "winograd"], choices=OPTIMISATIONS
+    )
     options = parser.parse_args()
     cases = [(model, inputs, aicomp.compile(model, fallback=False)) for model, inputs in map(build, options.names)]
     print(f"| Without | {' | '.join(options.names)} |\n|---|{'---:|' * len(cases)}")

@@ -1,4 +1,4 @@
-"""The worst rounding errors of convolutions, on inputs and filters that are made to slip past the test of contrast."""
+"""The worst rounding errors of convolutions, on inputs and filters that are made to slip past Winograd's test."""
 
 import argparse
 import random
@@ -12,8 +12,9 @@ from torch import nn
 import aicomp
 
 LAYERS = [(64, 3, (28, 28)), (256, 3, (20, 20)), (64, 5, (24, 24)), (64, 7, (400,)), (64, 11, (400,))]
-NUMBERS = {"random": lambda x: x.normal_(), "nearly equal": lambda x: x.uniform_(1, 1.1)}
-SCALES = "its own terms", "its own terms' root sum of squares", "the filter's largest terms within 3 pixels"
+NUMBERS = {"random": lambda x: x.normal_(), "nearly equal": lambda x: x.uniform_(1, 1.1), "equal": lambda x: x.fill_(1)}
+SCALES = "its own terms", "the filter's largest terms within 3 pixels"
+ENGINES = "eager", "default", "winograd"
 
 
 def distort(layer: nn.Module, x: torch.Tensor, fill, chance: random.Random) -> None:
@@ -40,8 +41,8 @@ def worst_errors(layer: nn.Module, x: torch.Tensor, results: list[torch.Tensor])
     """Of each result, over each of the SCALES."""
     rank, wide = x.dim() - 2, [tensor.double() for tensor in (x, layer.weight, layer.bias)]
     convolve = partial(getattr(F, f"conv{rank}d"), padding=layer.padding)
-    terms, squares = (convolve(*map(size, wide)) for size in (torch.abs, torch.square))
-    scales = torch.stack([terms, squares.sqrt(), getattr(F, f"max_pool{rank}d")(terms, 7, 1, 3)])
+    terms = convolve(*map(torch.abs, wide))
+    scales = torch.stack([terms, getattr(F, f"max_pool{rank}d")(terms, 7, 1, 3)])
     errors = (torch.stack(results) - convolve(*wide)).abs()
     return (errors[:, None] / scales).nan_to_num(0).flatten(2).amax(2).tolist()
 
@@ -58,14 +59,15 @@ def main() -> None:
             getattr(nn, f"Conv{len(sizes)}d")(channels, 64, window, padding=window // 2),
             torch.empty(1, channels, *sizes),
         )
-        fast = aicomp.compile(layer)
+        engines = layer, aicomp.compile(layer), aicomp.compile(layer, winograd=True)
         for kind in [*NUMBERS] * cases:
             distort(layer, x, NUMBERS[kind], chance)
-            found[kind].append(worst_errors(layer, x, [fast(x), layer(x)]))
+            found[kind].append(worst_errors(layer, x, [engine(x) for engine in engines]))
     for kind, rows in found.items():
         print(f"The worst error of a result in {len(rows)} cases of {kind} numbers, over:")
-        for name, (own, eager) in zip(SCALES, torch.tensor(rows).permute(2, 1, 0), strict=True):
-            print(f"  {name}: {own.max():.0e} (eager {eager.max():.0e}), and over 1e-3 in {int((own > 1e-3).sum())}")
+        for name, errors in zip(SCALES, torch.tensor(rows).permute(2, 1, 0), strict=True):
+            cells = [f"{engine} {own.max():.0e}" for engine, own in zip(ENGINES, errors, strict=True)]
+            print(f"  {name}: {', '.join(cells)}")
 
 
 if __name__ == "__main__":

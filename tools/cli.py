@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
             add("--weights", metavar="FORMAT", help="store weights in fewer bits, such as int8"),
             add("--group-size", type=_positive, metavar="N", help="how many of those weights share a scale"),
             add("--activations", metavar="FORMAT", help="int8 rounds the inputs of products too"),
+            add("--winograd", action=argparse.BooleanOptionalAction, help="faster, less accurate convolutions"),
             add("--disable", type=_names, metavar="NAMES", help="optimisations to leave out, with commas"),
             add("--tune", type=float, metavar="SECONDS", help="search for a faster schedule"),
             add("--schedule", type=Path, metavar="FILE", help="a tuned schedule, as JSON"),

@@ -67,6 +67,7 @@ def openvino(model: Any, inputs: Inputs) -> Run:
 
 ENGINES: dict[str, Engine] = {
     "aicomp": compiled,
+    "aicomp_winograd": lambda model, inputs: compiled(model, inputs, winograd=True),
     "eager": eager,
     "inductor": inductor,
     "inductor_graphs": lambda model, inputs: inductor(model, inputs, mode="reduce-overhead"),

@@ -36,8 +36,7 @@ from aicomp.passes.lower.graph_to_linalg import sources
 from aicomp.runtime.program import Status
 from aicomp.symbolic import ONE, ZERO, dense_strides, dot, expr
 
-MAX_GROWTH = 200.0  # Of errors, by the algorithm and the contrast together.
-LEAST_LIMIT = 12.0  # In ResNets, photographs reach a contrast of 5.
+MAX_GROWTH = 200.0  # Of errors, by the algorithm and the contrast together. In ResNets, photographs' contrast is 5.
 BACKWARD = 8  # Their gradients reach 22, and are only summed further. It is masks that have to be caught there.
 BIAS = 10.0  # Of many biases, one is far smaller than the rest by chance.
 SPREAD = 500.0  # Of the noise over the floor. Pretrained ResNets need about 300.
@@ -62,7 +61,7 @@ class Contrast:
 
     def __init__(self, op: Op, plan: Plan, steps: Sequence[Step], is_backward: bool, sizes: Sequence[ir.Value]) -> None:
         growth = math.prod(axis.algorithm.error_growth for axis in plan if axis.algorithm)
-        self.limit = max(LEAST_LIMIT, MAX_GROWTH / growth) * (BACKWARD if is_backward else 1)
+        self.limit = MAX_GROWTH / growth * (BACKWARD if is_backward else 1)
         self.spread = SPREAD * (BACKWARD_SPREAD if is_backward else 1)
         self.image, self.plan, self.shares, self.sizes = op.input, plan, shares_of(op, steps), sizes
         self.biases = [] if self.shares.least_bias is None else [self.shares.least_bias.value]

@@ -11,6 +11,7 @@ They are ordinary nests, so U is prepared ahead if w is a weight, and V and M be
 transform selects its row of the matrix by its index, and `aicomp.unroll` makes that a constant. The transforms mix a
 tile's pixels, so an infinity would become NaN in its neighbours, and a large number would swamp small ones with its
 rounding error. A result that is too large, or too much `contrast`, fails the call, which runs again without this pass.
+No cheap test holds every result to the accuracy of a direct sum, so the user has to allow the algorithm.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ from aicomp.dialects.graph import Op
 from aicomp.dialects.linalg import write_nest
 from aicomp.dialects.nest import Nest, Reduction
 from aicomp.dialects.scalar import Scalar
-from aicomp.dialects.types import loop_index, tensor, type_of
+from aicomp.dialects.types import get_attribute, loop_index, tensor, type_of
 from aicomp.passes.cpu.contrast import Contrast, Verdict
 from aicomp.passes.cpu.costs.vectors import lane_count
 from aicomp.passes.cpu.filter_shares import Step, steps_after
@@ -184,7 +185,9 @@ def _replace(op: Op, plan: Plan, steps: Sequence[Step], is_backward: bool, sizes
 
 @define_pass
 def winograd(module: ir.Operation) -> None:
-    """Lower the convolutions that gain by it to Winograd's algorithm."""
+    """Lower the convolutions that gain by it to Winograd's algorithm, if the module's `aicomp.winograd` allows it."""
+    if not get_attribute(module, "winograd"):
+        return
     hints, lanes = size_hints(module), lane_count(cpu_target_of(module))
     decisions, prepares = Decisions(module), is_enabled(module, "split-prepare")
     for function in functions(module):

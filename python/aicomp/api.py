@@ -29,6 +29,7 @@ def compile(
     activations: str | None = None,
     calibration: Iterable[Any] | None = None,
     trust_addresses: bool | None = None,
+    winograd: bool | None = None,
 ) -> Any:
     """A module or function that acts like `model`, and is compiled when it is first called.
 
@@ -48,9 +49,11 @@ def compile(
             each activation, which is otherwise found at each call.
         trust_addresses: A promise that nothing writes to a weight through a raw address from before the latest call,
             which spares calls the search for such writes. It is the default only with `weights` or `activations`.
+        winograd: Whether float32 convolutions on the CPU may use Winograd's algorithm, which is faster, but gives a
+            small result the rounding error of large ones beside it. It too is the default only with those options.
     """
     options = Options.checked(
-        fallback, target, disable, tune, schedule, weights, group_size, activations, trust_addresses=trust_addresses
+        fallback, target, disable, tune, schedule, weights, group_size, activations, None, trust_addresses, winograd
     )
     source: Any = unpacked(model)
     if isinstance(source, str | os.PathLike):
@@ -82,6 +85,7 @@ def lower(
     group_size: int | str | None = None,
     activations: str | None = None,
     calibration: Iterable[Any] | None = None,
+    winograd: bool | None = None,
 ) -> str:
     """The IR of `model(*inputs)` at one stage, as text. Nothing runs, so the target need not be present.
 
@@ -92,7 +96,7 @@ def lower(
         stage: "graph", "linalg", "affine" (CPU) or "gpu" (CUDA), "llvm" or "asm".
         disable: The names of optimisations to leave out.
         schedule: A schedule from tuning.
-        weights, group_size, activations, calibration: As for `compile`.
+        weights, group_size, activations, calibration, winograd: As for `compile`.
     """
     from aicomp.frontend.capture.lower import lower_call
 
@@ -100,7 +104,9 @@ def lower(
     if not isinstance(inputs, tuple | list):
         raise TypeError(f"inputs must be a tuple of the model's arguments, such as (x,), not a {type(inputs).__name__}")
     model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
-    options = Options.checked(True, target, disable, False, schedule, weights, group_size, activations)
+    options = Options.checked(
+        True, target, disable, False, schedule, weights, group_size, activations, winograd=winograd
+    )
     return lower_call(model, tuple(inputs), calibrated(options, model, calibration), stage)
 
 

@@ -10,7 +10,7 @@ OPTIMISATIONS = {
     "hoist-elementwise": "moving elementwise ops above views",
     "fold-output-views": "writing a viewed result in place",
     "split-prepare": "computing ahead what depends only on weights: packing, batch-norm folding",
-    "winograd": "Winograd's algorithm for convolutions",
+    "winograd": "Winograd's algorithm for convolutions, where the options allow it",
     "flatten-pixels": "indirect convolution and im2col",
     "skip-zeros": "multiplying by just the blocks of a pruned weight that are not zero",
     "skip-masked": "leaving out the keys that causal attention hides",
@@ -35,7 +35,7 @@ OPTIMISATIONS = {
 
 def may_use_winograd(graph: str, disable: Iterable[str]) -> bool:
     """Whether the code for a graph may have to leave a call to code without that algorithm."""
-    return "graph.conv" in graph and "winograd" not in disable
+    return "aicomp.winograd" in graph and "graph.conv" in graph and "winograd" not in disable
 
 
 def check_names(names: Iterable[str]) -> None:

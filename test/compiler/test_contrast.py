@@ -29,8 +29,8 @@ def without_pauses(monkeypatch):
 
 
 def with_winograd(model, x):
-    assert "NOT_FINITE" in aicomp.lower(model, (x,), stage="fused"), "these sizes no longer use Winograd's algorithm"
-    return aicomp.compile(model, fallback=False)
+    assert "NOT_FINITE" in aicomp.lower(model, (x,), stage="fused", winograd=True), "these sizes gain too little by it"
+    return aicomp.compile(model, fallback=False, winograd=True)
 
 
 def assert_each_pixel_matches(actual, expected):
@@ -275,7 +275,9 @@ def test_a_first_layer_without_a_bias_leaves_the_algorithm_to_the_others(reruns)
 
 def test_sound_without_a_bias_gives_up_a_small_gain():
     x = torch.randn(1, 512, 2047)
-    texts = [aicomp.lower(nn.Conv1d(512, 512, 3, 2, bias=bias), (x,), stage="fused") for bias in (True, False)]
+    texts = [
+        aicomp.lower(nn.Conv1d(512, 512, 3, 2, bias=bias), (x,), stage="fused", winograd=True) for bias in (True, False)
+    ]
     assert ["NOT_FINITE" in text for text in texts] == [True, False]
 
 
@@ -283,7 +285,7 @@ def test_sound_without_a_bias_gives_up_a_small_gain():
 @pytest.mark.parametrize(("stride", "padding"), [(1, 2), (2, 1)])
 def test_masked_inputs_stay_out_of_the_filters_gradient(stride, padding):
     layer, x = nn.Conv2d(64, 64, 3, stride, padding, bias=False), torch.randn(4, 64, 31, 31)
-    fast, gradient = aicomp.compile(layer, fallback=False), torch.randn_like(layer(x))
+    fast, gradient = aicomp.compile(layer, fallback=False, winograd=True), torch.randn_like(layer(x))
     for edge, faint, others in itertools.product(range(6, 10), (0, 1e-9), (1, 1e9)):
         image, masked = x.clone(), gradient.clone()
         image[:, :32] *= others
@@ -300,7 +302,7 @@ def test_each_filters_gradient_sees_only_the_part_of_each_channel_that_it_meets(
     x[:, 32:, :, :14] *= 1e6
     x[:, 0, :, :14] = gradient[:, :32, :, 14:] = 0
     with torch.enable_grad():
-        models = aicomp.compile(layer, fallback=False), layer
+        models = aicomp.compile(layer, fallback=False, winograd=True), layer
         found = [torch.autograd.grad(model(x), layer.weight, gradient)[0][:32, :32, :, :2] for model in models]
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
     assert not found[0][:, 0].any()
@@ -309,7 +311,7 @@ def test_each_filters_gradient_sees_only_the_part_of_each_channel_that_it_meets(
 @pytest.mark.slow
 def test_uneven_and_masked_gradients_run_once_and_a_mask_is_exact(reruns):
     layer, x = nn.Conv2d(48, 48, 3, bias=False), torch.randn(2, 48, 18, 18, requires_grad=True)
-    fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 16, 16)
+    fast, gradient = aicomp.compile(layer, fallback=False, winograd=True), torch.randn(2, 48, 16, 16)
     for scale in (0.05, 0):
         gradient[..., 9:] *= scale
         with torch.enable_grad():

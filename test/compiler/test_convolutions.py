@@ -1,5 +1,6 @@
 """Each algorithm for a convolution, asked for by a schedule."""
 
+import itertools
 import re
 
 import pytest
@@ -32,10 +33,34 @@ def schedule_for(algorithm, model, x, **options):
 @pytest.mark.parametrize("algorithm", ["indirect", "im2col"])
 def test_matches_eager(algorithm):
     model, x = Block(), torch.randn(3, 5, 21, 13)
-    schedule = schedule_for(algorithm, model, x, disable=["winograd"])
+    schedule = schedule_for(algorithm, model, x)
     assert len(schedule) == 3
-    fast = aicomp.compile(model, fallback=False, schedule=schedule, disable=["winograd"])
+    fast = aicomp.compile(model, fallback=False, schedule=schedule)
     torch.testing.assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize(("window", "sizes"), [(3, (28, 28)), (7, (400,))], ids=str)
+def test_by_default_a_small_result_is_as_accurate_as_a_large_one(window, sizes):
+    """Each window holds one large input, which some results give a weak weight. All other terms round the same way."""
+    layer = getattr(nn, f"Conv{len(sizes)}d")(64, 64, window, padding=window // 2, bias=False).requires_grad_(False)
+    fast, x = aicomp.compile(layer, fallback=False), torch.empty(1, 64, *sizes)
+    for weak, quiet in itertools.product((4e-3, 2e-3, 1e-3), (1e-4, 1e-5, 3e-6, 1e-6, 1e-7)):
+        layer.weight.fill_(1)[5, 0, *[0] * len(sizes)] = weak
+        x.fill_(quiet)[0, 0, *[slice(None, None, window)] * len(sizes)] = 1
+        torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=0)
+
+
+def test_winograd_has_to_be_allowed():
+    layer, x = nn.Conv1d(64, 64, 7), torch.randn(1, 64, 400)
+
+    def is_used(**options):
+        return "NOT_FINITE" in aicomp.lower(layer, (x,), stage="fused", **options)
+
+    assert is_used(winograd=True)
+    assert not is_used()
+    assert not is_used(winograd=True, disable=["winograd"])
+    assert not is_used(weights="int8", winograd=False)
+    assert not is_used(schedule=schedule_for("F(4,4)", layer, x, winograd=True))
 
 
 def test_im2col_never_holds_the_whole_matrix():
@@ -63,7 +88,7 @@ def test_im2col_never_holds_the_whole_matrix():
 @pytest.mark.sampled(6)
 def test_winograd_with_any_window(layer, sizes, algorithm):
     x = torch.randn(2, layer.in_channels, *sizes)
-    schedule = schedule_for(algorithm, layer, x)
+    schedule = schedule_for(algorithm, layer, x, winograd=True)
     assert len(schedule) == 1
-    fast = aicomp.compile(layer, fallback=False, schedule=schedule)
+    fast = aicomp.compile(layer, fallback=False, schedule=schedule, winograd=True)
     torch.testing.assert_close(fast(x), layer(x), rtol=1e-5, atol=1e-5)

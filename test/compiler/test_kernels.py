@@ -28,8 +28,8 @@ def assert_matches(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=3e-5 * scale, equal_nan=True)
 
 
-def check(model, target, *calls):
-    fast = aicomp.compile(model, fallback=False, target=target)
+def check(model, target, *calls, **options):
+    fast = aicomp.compile(model, fallback=False, target=target, **options)
     for arguments in calls:
         actual, expected = fast(*arguments), model(*arguments)
         for pair in zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]:
@@ -77,10 +77,10 @@ def test_convolution(target, channels, filters, image, window, stride, padding, 
 @pytest.mark.sampled(3)
 def test_winograd_keeps_infinities_and_nans_where_eager_has_them(target):
     model, x = nn.Sequential(nn.Conv2d(67, 70, 3, padding=1), nn.ReLU()), torch.randn(1, 67, 27, 30)
-    assert "NOT_FINITE" in aicomp.lower(model, (x,), target, "fused"), "these sizes no longer use Winograd's algorithm"
+    assert "NOT_FINITE" in aicomp.lower(model, (x,), target, "fused", winograd=True), "these sizes gain too little"
     spoilt = [x.clone() for _ in range(3)]
     spoilt[0][0, 5, 9, 13], spoilt[1][0, 66, 26, 29], spoilt[2][0, 0, 0, 0] = math.inf, math.nan, -math.inf
-    check(model, target, (x,), *[(image,) for image in spoilt], (x,))
+    check(model, target, (x,), *[(image,) for image in spoilt], (x,), winograd=True)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,9 @@ def test_winograd_keeps_infinities_and_nans_where_eager_has_them(target):
 @pytest.mark.sampled(10)
 def test_winograd_keeps_a_huge_value_from_its_neighbours(target, layer, sizes):
     x, half = torch.randn(1, 64, *sizes), sizes[-1] // 2
-    assert "NOT_FINITE" in aicomp.lower(layer, (x,), target, "fused"), "these sizes no longer use Winograd's algorithm"
-    fast, clear = aicomp.compile(layer, fallback=False, target=target), half + 1 - layer.kernel_size[-1]
+    assert "NOT_FINITE" in aicomp.lower(layer, (x,), target, "fused", winograd=True), "these sizes gain too little"
+    fast = aicomp.compile(layer, fallback=False, target=target, winograd=True)
+    clear = half + 1 - layer.kernel_size[-1]
     for mask in (-9999, 1e9, 1e30):
         x[..., half:] = mask
         torch.testing.assert_close(fast(x)[..., :clear], layer(x)[..., :clear], rtol=1e-5, atol=1e-5)

@@ -170,6 +170,7 @@ def test_lower_runs_nothing():
         (lambda: aicomp.compile(nn.Linear), "the class Linear"),
         (lambda: aicomp.compile(mlp(), target="tpu"), "unknown target"),
         (lambda: aicomp.compile(mlp(), fallback="no"), "True or False"),
+        (lambda: aicomp.compile(mlp(), winograd="no"), "winograd must be True, False or None"),
         (lambda: aicomp.compile(mlp(), disable=["speed"]), "speed"),
         (lambda: aicomp.compile(mlp(), target="cuda")(torch.ones(4)), "on cpu"),
         (lambda: aicomp.compile(mlp(), target=FOREIGN)(torch.ones(4)), "cannot run"),

@@ -42,7 +42,7 @@ def test_skipped_calls_are_right_and_write_to_their_input_once():
         count += 1
         return layer(x)
 
-    fast, count = aicomp.compile(model, fallback=False), torch.zeros(4)
+    fast, count = aicomp.compile(model, fallback=False, winograd=True), torch.zeros(4)
     for step in [1e4] * 8 + [1] * 8:
         x = torch.randn(1, 64, 400)
         x[..., :201] *= step

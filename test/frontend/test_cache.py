@@ -46,7 +46,8 @@ def is_cached(same):
 
 
 def test_options_and_versions_are_kept_apart(is_cached, monkeypatch):
-    assert [is_cached(), is_cached(), is_cached(disable=["winograd"])] == [False, True, False]
+    assert [is_cached(), is_cached(), is_cached(disable=["prefetch"])] == [False, True, False]
+    assert not is_cached(winograd=True)
     monkeypatch.setattr(cache, "_versions", lambda: ("another",))
     assert not is_cached()
 

@@ -85,7 +85,7 @@ def test_convolutions(agree_on, layer):
 @pytest.mark.slow
 def test_winograd_for_the_inputs_gradient_and_with_an_infinity():
     layer, x = nn.Conv2d(48, 48, 3, padding=(1, 0), bias=False), torch.randn(2, 48, 15, 18, requires_grad=True)
-    fast, gradient = aicomp.compile(layer, fallback=False), torch.randn(2, 48, 15, 16)
+    fast, gradient = aicomp.compile(layer, fallback=False, winograd=True), torch.randn(2, 48, 15, 16)
     for first in (1, math.inf):
         gradient[0, 0, 5, 5] = first
         found = [torch.autograd.grad(model(x), [x, layer.weight], gradient) for model in (fast, layer)]

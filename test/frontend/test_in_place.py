@@ -152,7 +152,12 @@ def test_the_rerun_for_infinities_updates_once(same):
         total.add_(y.mean((0, 2, 3)).clamp(-1, 1) + 2)
         return y
 
-    fast, x, ours, theirs = aicomp.compile(step), torch.randn(1, 64, 28, 28), torch.zeros(64), torch.zeros(64)
+    fast, x, ours, theirs = (
+        aicomp.compile(step, winograd=True),
+        torch.randn(1, 64, 28, 28),
+        torch.zeros(64),
+        torch.zeros(64),
+    )
     x[0, 0, 5, 5] = torch.inf
     same(fast(x, ours), step(x, theirs))
     same(ours, theirs)

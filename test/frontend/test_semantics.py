@@ -240,7 +240,7 @@ def test_index_out_of_range(same, bad):
 
 def test_infinity_through_a_fast_convolution(same):
     model, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 28, 28)
-    fast = aicomp.compile(model, fallback=False)
+    fast = aicomp.compile(model, fallback=False, winograd=True)
     for value in (0, torch.inf, 0):
         x[0, 3, 5, 5] = value
         same(fast(x), model(x))

@@ -38,7 +38,7 @@ def test_backward_in_pieces_frees_images_as_it_goes(same, monkeypatch):
     monkeypatch.setattr(pieces, "_SLACK_BYTES", 0)
     blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(3)]
     model, x = nn.Sequential(*blocks), torch.randn(4, 32, 8, 8)
-    fast = aicomp.compile(copy.deepcopy(model), fallback=False, disable=["winograd"])
+    fast = aicomp.compile(copy.deepcopy(model), fallback=False)
     result, saved = saved_by(fast, x)
     images = [tensor for tensor in saved if tensor.numel() == x.numel()]
     assert len(images) == 3  # Only the convolutions' results.

@@ -67,3 +67,27 @@ def test_calls_of_different_types_are_refused(tmp_path):
     aicomp.save(fast, tmp_path / "m", target="cpu:neoverse-n1")
     with pytest.raises(aicomp.LoadError, match="holds code for"):
         aicomp.load(tmp_path / "m")
+
+
+@torch.no_grad()
+def test_a_call_that_fails_the_test_of_winograds_algorithm_runs_again(tmp_path):
+    layer, x = nn.Conv1d(64, 64, 7, bias=False), torch.ones(1, 64, 400)
+    fast = aicomp.compile(layer.eval(), winograd=True)
+    fast(x)
+    aicomp.save(fast, tmp_path / "m.o")
+    (tmp_path / "main.c").write_text(r"""
+        #include <stdio.h>
+        #include "m.h"
+
+        int main(void) {
+            static float x[64 * 400], y[64 * 394];
+            for (int n = 0; n < 64 * 400; n++) x[n] = n % 400 < 201 ? 1 : 1e9;
+            m_session session = m_open(1);
+            int status = m_run(&session, x, y);
+            printf("%d %.9g", status, y[194]);
+            m_close(&session);
+        }
+    """)
+    subprocess.run(["cc", "main.c", "m.o", "-lm", "-pthread"], cwd=tmp_path, check=True)
+    status, last = map(float, subprocess.check_output([tmp_path / "a.out"]).split())
+    assert (status, last) == (0, pytest.approx(float(layer(x)[0, 0, 194]), abs=1e-5))

@@ -50,7 +50,7 @@ def network(tmp_path_factory):
     model, path = nn.Sequential(*layers).eval(), tmp_path_factory.mktemp("a folder") / "a network.aicomp"
     with torch.no_grad():
         model[1].running_mean.normal_()
-        saved(model, path, (torch.randn(2, 3, 40, 40),), (torch.randn(3, 3, 40, 36),))
+        saved(model, path, (torch.randn(2, 3, 40, 40),), (torch.randn(3, 3, 40, 36),), winograd=True)
     return model, path
 
 

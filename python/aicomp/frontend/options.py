@@ -26,6 +26,7 @@ class Options:
     schedule: str | None = None  # As JSON.
     quantisation: Quantisation | None = None
     trust_addresses: bool = False
+    winograd: bool = False
 
     @classmethod
     def checked(
@@ -40,13 +41,15 @@ class Options:
         activations: str | None = None,
         calibration: None = None,
         trust_addresses: bool | None = None,
+        winograd: bool | None = None,
     ) -> "Options":
         if calibration is not None:
             raise ValueError("calibration has to run the model, which only aicomp.compile is given")
         if not isinstance(fallback, bool):
             raise TypeError(f"fallback must be True or False, not {fallback!r}")
-        if not isinstance(trust_addresses, bool | None):
-            raise TypeError(f"trust_addresses must be True, False or None, not {trust_addresses!r}")
+        for name, value in {"trust_addresses": trust_addresses, "winograd": winograd}.items():
+            if not isinstance(value, bool | None):
+                raise TypeError(f"{name} must be True, False or None, not {value!r}")
         if target is not None:
             if not isinstance(target, str):
                 raise TypeError(f"target must be a string such as 'cpu' or 'cuda:sm_90a', not {target!r}")
@@ -59,7 +62,10 @@ class Options:
         quantisation = Quantisation.checked(weights, group_size, activations)
         if trust_addresses is None:  # Reading the wide weights at each call would undo what narrow ones gain.
             trust_addresses = quantisation is not None
-        return cls(fallback, target, tuple(sorted(names)), _seconds(tune), text, quantisation, trust_addresses)
+        if winograd is None:  # Rounding the weights already costs far more accuracy.
+            winograd = quantisation is not None
+        disable = tuple(sorted(names))
+        return cls(fallback, target, disable, _seconds(tune), text, quantisation, trust_addresses, winograd)
 
     @property
     def uncalibrated(self) -> "Options":

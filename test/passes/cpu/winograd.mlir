@@ -3,6 +3,8 @@
 !image = tensor<1x128x28x28xf32>
 !filters = tensor<128x128x3x3xf32>
 
+module attributes {aicomp.winograd} {
+
 // A test of each pixel, two transforms, a product over channels alone, and a transform back that heeds the test.
 // CHECK-LABEL: @wide
 // CHECK: linalg.generic {{.*}}outs(%{{.+}} : tensor<1x1x28x28xi1>)
@@ -64,4 +66,6 @@ func.func @long_filter(%x: tensor<1x64x400xf32>, %w: tensor<64x64x11xf32> {aicom
 func.func @one_channel(%x: tensor<1x1x28x28xf32>, %w: tensor<128x1x3x3xf32> {aicomp.weight}) -> !image {
   %y = "graph.conv"(%x, %w) {strides = array<i64: 1, 1>, low = array<i64: 1, 1>, dilations = array<i64: 1, 1>} : (tensor<1x1x28x28xf32>, tensor<128x1x3x3xf32>) -> !image
   return %y : !image
+}
+
 }

@@ -1,4 +1,4 @@
-"""Writes into a module what the options ask of its weights and activations, and which weights are pruned."""
+"""Writes into a module what the options allow its arithmetic, and which weights are pruned."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,4 +43,5 @@ def annotate(module: ir.Module, options: Options, part: Part, values: Mapping[fx
             if port.is_weight and isinstance(tensor, Tensor) and private.is_plain(tensor)
         }
         settings = _quantising(options.quantisation, weights) if options.quantisation else _pruning(weights)
+        settings["winograd"] = options.winograd
         set_attributes(module.operation, **{name: value for name, value in settings.items() if value})
