@@ -15,8 +15,9 @@ def test_is_one_kernel(matches, is_causal, queries, keys, features):
         return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal, enable_gqa=True)
 
     inputs = heads(2, 4, queries, features), heads(2, 2, keys, features), heads(2, 2, keys, features)
-    (schedule,) = matches(attend, inputs)
-    assert schedule.startswith("attention")
+    schedules = matches(attend, inputs)
+    if features % 8 == 0 or not torch.cuda.is_available():  # Or else PyTorch pads the heads, or decomposes attention.
+        assert [schedule.split()[0] for schedule in schedules] == ["attention"]
 
 
 @pytest.mark.sampled(2)
@@ -24,6 +25,7 @@ def test_is_one_kernel(matches, is_causal, queries, keys, features):
 def test_masks_with_a_row_that_sees_nothing(matches, dtype):
     mask = torch.rand(2, 1, 33, 140) > 0.4
     mask[:, :, 5], mask[:, :, 6, :100] = False, False
+    mask = mask.to(dtype).log()  # For cuDNN, PyTorch would turn False into a finite number.
     inputs = heads(2, 2, 33, 16, dtype), heads(2, 2, 140, 16, dtype), heads(2, 2, 140, 48, dtype), mask
     matches(lambda *inputs: F.scaled_dot_product_attention(*inputs), inputs, chip="sm_80")
 

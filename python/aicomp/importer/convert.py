@@ -19,7 +19,7 @@ from aicomp.errors import CompileError
 from aicomp.frontend.report import user_line
 from aicomp.importer import ops  # noqa: F401 (it fills the table)
 from aicomp.importer.checks import add_checks, may_fail
-from aicomp.importer.registry import CONVERTERS, Call, dtype_of, require
+from aicomp.importer.registry import CONVERTERS, Call, dtype_of, has_kernels, require
 from aicomp.importer.sizes import Sizes
 from aicomp.symbolic import Shape
 
@@ -133,10 +133,11 @@ def why_unsupported(node: fx.Node) -> str | None:
     if (first := next((result for result in results if isinstance(result, Tensor)), None)) is None:
         return "it gives no tensor"
     verdicts = _VERDICTS.setdefault(getattr(first, "fake_mode", node.graph), {})
-    key = node.target, _describe((node.args, tuple(node.kwargs.items()), results))
+    ignored = _ignored(node)
+    key = node.target, ignored, _describe((node.args, tuple(node.kwargs.items()), results))
     if key not in verdicts:
         try:
-            _try_converting(node)
+            _try_converting(node, ignored)
             verdicts[key] = None
         except CompileError as error:
             verdicts[key] = str(error)
@@ -148,14 +149,23 @@ def _scratch_context() -> ir.Context:
     return new_context()
 
 
-def _try_converting(node: fx.Node) -> None:
+def _ignored(node: fx.Node) -> frozenset[int]:
+    """The results that nothing reads and no kernel could give, such as the state of attention's random generator."""
+    if any(user.target is not operator.getitem for user in node.users):
+        return frozenset()
+    foreign = {n for n, each in enumerate(_results(node)) if isinstance(each, Tensor) and not has_kernels(each.dtype)}
+    return frozenset(foreign - {user.args[1] for user in node.users if user.users})
+
+
+def _try_converting(node: fx.Node, ignored: frozenset[int]) -> None:
     sizes = Sizes()
     operands = [operand for operand in node.all_input_nodes if isinstance(operand.meta["val"], Tensor)]
 
     def body(arguments: list[ir.Value]) -> list[tuple[ir.Value, Shape]]:
         results = _convert(node, sizes, dict(zip(operands, map(Array, arguments), strict=True)))
-        for result in results if isinstance(results, list) else ():
-            result()
+        for number, result in enumerate(results if isinstance(results, list) else ()):
+            if number not in ignored:
+                result()
         return []
 
     with _scratch_context(), ir.Location.unknown():

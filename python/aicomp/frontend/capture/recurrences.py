@@ -47,7 +47,9 @@ def _trace(operator: Any, usual: Callable[..., Any], x: Tensor, state: Any, para
         return _with_dropout(operator, x, states, parameters, *options)
     is_projected = len(parameters) != (2 + 2 * has_biases) * sides * layers
     if is_projected or not _is_plain([x, *states, *parameters]) or x.numel() == 0:
-        return usual(x, state, parameters, *options)
+        output, *lasts = usual(x, state, parameters, *options)
+        # PyTorch 2.11 traces an LSTM's last states with an axis too many.
+        return output, *[last.reshape(first.shape) for last, first in zip(lasts, states, strict=True)]
     (steps, batch), width = x.shape[1::-1] if is_batch_first else x.shape[:2], sides * states[0].shape[2]
     with fakes.without(Recorder) as recorder:
         output = x.new_empty(steps, batch, width)
