@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import compare
@@ -29,8 +30,9 @@ from aicomp.tools import engines, racing
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", "--tb=short", "-n", "8"]
 TESTS = Path(__file__).parents[1] / "test" / "gpu"
-PEERS = ["eager", "inductor_graphs"]  # torch.compile without CUDA graphs is never the faster of the two.
+PEERS = ["trusting", "eager", "inductor_graphs"]  # torch.compile without CUDA graphs is never the faster of the two.
 SETTINGS = (("float32", 1, []), ("bfloat16", 1, PEERS), ("bfloat16", 32, PEERS))
+UNSANITISED = "runtime", "operator_samples", "whole_models"  # They fail on purpose, take long, or launch nothing.
 turns = None  # A barrier and a lock, which the workers inherit.
 
 
@@ -42,7 +44,7 @@ def sanitizer() -> bool:
     """Without PyTorch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows."""
     tool = ["compute-sanitizer", "--target-processes=all", "--error-exitcode=1", "--report-api-errors=no"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [*tool, *PYTEST, TESTS, "--ignore", TESTS / "test_runtime.py"]
+    command = [*tool, *PYTEST, TESTS, *[f"--ignore={TESTS}/test_{name}.py" for name in UNSANITISED]]
     return subprocess.run(command, env=environment, check=False).returncode == 0
 
 
@@ -64,7 +66,7 @@ def device_microseconds(*runs) -> list[float]:
 
 def _time_kernels() -> None:
     def beside(name, function, inputs, peer, share=1.0):
-        fast = aicomp.compile(function, fallback=False, target="cuda")
+        fast = aicomp.compile(function, fallback=False)
         torch.testing.assert_close(fast(*inputs), function(*inputs), rtol=2e-2, atol=2e-2)
         ours, theirs = device_microseconds(lambda: fast(*inputs), peer)
         print(f"{name:28}{ours:8.1f} us, {theirs * share / ours:.0%} of its peer's rate ({theirs:.1f} us)", flush=True)
@@ -103,7 +105,8 @@ def _measure(name: str, dtype: str, batch: int, peers: list[str]) -> dict[str, d
         return time_block(*arguments)
 
     racing.block_median_ms = time_in_turn
-    engines.ENGINES["aicomp"] = lambda model, inputs: engines.compiled(model, inputs, fallback=False, target="cuda")
+    engines.ENGINES["aicomp"] = partial(engines.compiled, fallback=False)
+    engines.ENGINES["trusting"] = partial(engines.compiled, fallback=False, trust_addresses=True)
     options = argparse.Namespace(device="cuda", dtype=dtype, batch=batch, engines=["aicomp", *peers], rounds=1)
     torch.set_num_threads(1)
     try:

@@ -3,7 +3,7 @@
 
 A product is written with its columns innermost, and every other nest keeps the order of what it reads, so images stay
 channels-last from the first convolution on. A factor that cannot be copied in 16-byte pieces along its depth is
-repacked first, if it is a weight or the product is large. A quantised weight stays narrow.
+repacked first, if that can be done ahead or the product is large. A quantised weight stays narrow.
 """
 
 from dataclasses import replace
@@ -38,7 +38,7 @@ class _Planner:
     def __init__(self, function: func.FuncOp, has_copy_engine: bool) -> None:
         self.flow, self.has_copy_engine = Dataflow(function), has_copy_engine
         self.kernel = whole_function(function)
-        self.constants = {self.kernel.number(value) for value in self.flow.constants}
+        self.constants = {self.kernel.number(value) for value in self.flow.from_weights}
         self.copies: dict[tuple[Nest, Expr], int] = {}
         self.rewrites: list[tuple[Generic, Nest]] = []
         for op in operations(function.entry_block):
@@ -98,7 +98,7 @@ class _Planner:
             self.kernel.offset, source, (part.size(axes), part.size(part.depth)), ACCESS_BYTES // factor.dtype.bytes
         ):
             return False
-        if self.constants >= {load.data.operand for load in loads_in(factor)}:
+        if self.flow.prepares and self.constants >= {load.data.operand for load in loads_in(factor)}:
             return True
         if self.has_copy_engine and as_matrix(self.kernel, part, factor, axes):
             return False

@@ -44,15 +44,15 @@ class Dataflow:
         self.fixed |= {value: port.buffer for value, port in (*inputs, *outputs)}
 
         self.weights = {value for value, port in inputs if port.is_weight}
-        # What depends on nothing but weights can be computed ahead of the calls.
-        self.constants = set(self.weights)
+        self.from_weights = set(self.weights)  # What depends on nothing else.
         self.prepares = is_enabled(module, "split-prepare")
         kept = [generic for generic in self.generics if "aicomp.stage" not in generic.operation.attributes]
         steady = {generic.operation: generic.inputs for generic in kept if _is_static(generic.nest)}
         steady |= {op: list(op.operands) for op in others if _is_static_line(op)}
-        for op in operations(function.entry_block) if self.prepares else ():
-            if op in steady and op.result not in self.results and self.constants >= {*steady[op]}:
-                self.constants.add(op.result)
+        for op in operations(function.entry_block):
+            if op in steady and op.result not in self.results and self.from_weights >= {*steady[op]}:
+                self.from_weights.add(op.result)
+        self.constants = set(self.from_weights if self.prepares else self.weights)  # What is there before a call.
 
     def measure(self, size: Expr) -> int:
         """A size, in the call that is being compiled."""

@@ -29,6 +29,7 @@ from aicomp.target import CudaTarget
 
 ROUND_TRIP = 8.0  # Cycles to store a vector to the L2 cache and load it again.
 TABLE_SIZE = 1 << 18  # A constant mask up to this size is quicker to read than to compute.
+CHANNELS, LAUNCH_WORK = 1 << 14, 40  # On a GPU, so many numbers of so many cycles are not worth a launch.
 MAX_NODES = 160  # Past this, a body spills registers and takes LLVM long.
 
 
@@ -68,7 +69,7 @@ class Planner:
     """Decides, from the results back to the inputs, which nests stay."""
 
     def __init__(self, flow: Dataflow, module: ir.Operation) -> None:
-        self.flow = flow
+        self.flow, self.is_for_gpu = flow, isinstance(target_of(module), CudaTarget)
         self.epilogues, self.duplicates = is_enabled(module, "epilogues"), is_enabled(module, "duplicate-producers")
         self.cones: dict[Generic, Cone] = {}
         self.from_indices: dict[ir.Value, float] = defaultdict(lambda: math.inf)  # The work, if no memory is read.
@@ -148,11 +149,14 @@ class Planner:
             return self.epilogues and len(sites) == 1 and aligned and not (is_anchor and root in self.anchors)
         if in_contraction and not only_moves(nest):
             return False
-        if isinstance(target_of(flow.function.operation.parent), CudaTarget) and any(site.in_term for site in sites):
+        if self.is_for_gpu and any(site.in_term for site in sites):
             if only_moves(nest) and len(nest.loads) == 1 and not nest.loads[0].args:
                 return True  # A GPU's copies fill in the padding for nothing.
             if in_contraction:
                 return False
+        is_small = flow.measure(nest.type.size) <= CHANNELS and cone.work <= LAUNCH_WORK
+        if self.is_for_gpu and self.duplicates and is_small and generic.result in flow.from_weights:
+            return True  # As for a batch norm's factors, where they cannot be prepared.
         evaluations = sum(
             flow.measure(product(self.anchors[root].nest.extents) if in_term else root.nest.type.size)
             for root, _, in_term, _ in sites

@@ -38,7 +38,7 @@ def compile(
     Args:
         model: An `nn.Module`, a function of tensors, a `torch.export` program, or the path of a .pt2 or ONNX file.
         fallback: Whether what cannot be compiled runs in PyTorch. If not, it raises `UnsupportedError`.
-        target: A processor to compile for, such as "cpu:haswell". By default the host's; "cuda" must be asked for.
+        target: A processor to compile for, such as "cpu:haswell". By default, that of the tensors' device.
         disable: The names of optimisations to leave out.
         tune: Whether to search, by measuring, for faster schedules; or the seconds to search for. CPU only.
         schedule: What `explain(fast).schedule` gave after tuning, or a JSON file of it, to use without searching.

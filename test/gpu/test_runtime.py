@@ -36,15 +36,16 @@ def test_each_gpu_gets_a_chip_or_a_clear_error():
         chip_for("Tesla T4", 7, 5)
 
 
-def test_cuda_has_to_be_asked_for():
-    with pytest.raises(aicomp.UnsupportedError, match='only with target="cuda"'):
-        target_for(torch.device("cuda", 0), None)
+def test_amds_gpus_are_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(aicomp.UnsupportedError, match="AMD"):
+        target_for(torch.device("cuda", 99), None)
 
 
 @needs_gpu
 def test_results_survive_later_calls_at_new_addresses_and_sizes(model):
     fast, inputs = (
-        aicomp.compile(model, fallback=False, target="cuda"),
+        aicomp.compile(model, fallback=False),
         [example(batch) for batch in [4] * 12 + [2, 9, 30, 4, 9]],
     )
     for result, x in zip([fast(x) for x in inputs], inputs, strict=True):
@@ -52,8 +53,9 @@ def test_results_survive_later_calls_at_new_addresses_and_sizes(model):
 
 
 @needs_gpu
-def test_sees_new_weights(model):
-    fast, x = aicomp.compile(model, fallback=False, target="cuda"), example()
+@pytest.mark.parametrize("trust_addresses", [False, True])
+def test_sees_new_weights(model, trust_addresses):
+    fast, x = aicomp.compile(model, fallback=False, trust_addresses=trust_addresses), example()
     fast(x)
     model[0].weight.data.neg_()
     model[1].running_mean.add_(1)
@@ -62,9 +64,20 @@ def test_sees_new_weights(model):
 
 
 @needs_gpu
+def test_sees_weights_that_a_cuda_graph_has_changed(model):
+    fast, x, step = aicomp.compile(model, fallback=False), example(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(step):
+        model[0].weight.neg_()
+        model[1].running_mean.add_(1)
+    for _ in range(3):
+        agree(fast(x), model(x))
+        step.replay()
+
+
+@needs_gpu
 def test_input_at_an_odd_address(model):
     fast, x = (
-        aicomp.compile(model, fallback=False, target="cuda"),
+        aicomp.compile(model, fallback=False),
         example(5).flatten()[3:][: 4 * 32 * 66].view(4, 32, 66),
     )
     for _ in range(2):
@@ -73,7 +86,7 @@ def test_input_at_an_odd_address(model):
 
 @needs_gpu
 def test_threads_on_their_own_streams(model):
-    fast = aicomp.compile(model, fallback=False, target="cuda")
+    fast = aicomp.compile(model, fallback=False)
     fast(example())
 
     def serve(_):
@@ -88,7 +101,7 @@ def test_threads_on_their_own_streams(model):
 
 @needs_gpu
 def test_inside_the_callers_own_graph(model):
-    fast, x, graph = aicomp.compile(model, fallback=False, target="cuda"), example(), torch.cuda.CUDAGraph()
+    fast, x, graph = aicomp.compile(model, fallback=False), example(), torch.cuda.CUDAGraph()
     fast(x)
     with torch.cuda.graph(graph):
         result = fast(x)
@@ -103,14 +116,14 @@ def test_tensors_on_both_devices():
         return x * scale + shift.to(x.device)
 
     inputs = torch.randn(8, device="cuda"), torch.tensor(3.0), torch.randn(8)
-    torch.testing.assert_close(aicomp.compile(function, target="cuda")(*inputs), function(*inputs))
+    torch.testing.assert_close(aicomp.compile(function)(*inputs), function(*inputs))
     with pytest.raises(RuntimeError, match="device"):
-        aicomp.compile(lambda x, y: x + y, target="cuda")(inputs[0], inputs[2])
+        aicomp.compile(lambda x, y: x + y)(inputs[0], inputs[2])
 
 
 @needs_gpu
 def test_follows_the_tf32_setting(monkeypatch):
-    fast, x = aicomp.compile(lambda x: x @ x.t(), fallback=False, target="cuda"), torch.randn(256, 256, device="cuda")
+    fast, x = aicomp.compile(lambda x: x @ x.t(), fallback=False), torch.randn(256, 256, device="cuda")
     errors = []
     for precision in ("ieee", "tf32", "ieee"):
         monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
@@ -120,7 +133,7 @@ def test_follows_the_tf32_setting(monkeypatch):
 
 @needs_gpu
 def test_running_out_of_memory_is_pytorchs_error():
-    fast = aicomp.compile(lambda x: (x[:, None] * x).softmax(0).sum(1), fallback=False, target="cuda")
+    fast = aicomp.compile(lambda x: (x[:, None] * x).softmax(0).sum(1), fallback=False)
     with pytest.raises(torch.OutOfMemoryError):
         fast(torch.randn(1 << 19, device="cuda").exp())
 
@@ -128,7 +141,7 @@ def test_running_out_of_memory_is_pytorchs_error():
 @needs_gpu
 def test_bad_index_is_an_assertion_as_in_eager():
     script = (
-        "import torch, aicomp; fast = aicomp.compile(lambda x, i: x[i], target='cuda'); "
+        "import torch, aicomp; fast = aicomp.compile(lambda x, i: x[i]); "
         "print(fast(torch.ones(4).cuda(), torch.tensor([4]).cuda()))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)

@@ -59,6 +59,11 @@ TIED = {"topk", "kthvalue"}
 SECONDS_FOR_EACH = 600
 
 
+def without_seed(op, *args, **kwargs):
+    """Operators that may draw numbers come in a wrapper that fixes the seed, and so passes them off as repeatable."""
+    return op(*args, **kwargs)
+
+
 def copied(tensor):
     """With the same strides and offset, which `clone` would not keep."""
     if tensor.layout != torch.strided:
@@ -142,14 +147,14 @@ def is_more_exact(actual, expected, function, tensors, dtype):
 
 
 def borrowed_arithmetic(function, tensors):
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*tensors)
     return {event.name[6:] for event in profile.events() if event.name.startswith("aten::")} - BOOKKEEPING
 
 
-def chosen_samples(op, options):
+def chosen_samples(op, options, device):
     torch.manual_seed(0)
-    samples = list(op.sample_inputs("cpu", options.dtype, requires_grad=options.gradients))
+    samples = list(op.sample_inputs(device, options.dtype, requires_grad=options.gradients))
     count = min(options.samples, len(samples))
     chosen = [samples[(number * len(samples) // count + options.shift) % len(samples)] for number in range(count)]
     for number, sample in enumerate(chosen if options.special else ()):
@@ -159,9 +164,9 @@ def chosen_samples(op, options):
     return chosen
 
 
-def judge(op, options):
+def judge(op, options, device="cpu"):
     """The operator's class, and a detail."""
-    function, tensors = as_one_call(op, chosen_samples(op, options))
+    function, tensors = as_one_call(op, chosen_samples(op, options, device))
     wrap = partial(with_gradients, wanted=[tensor.requires_grad for tensor in tensors]) if options.gradients else None
     eager = wrap(function) if wrap else function
     tensors = [tensor.detach() for tensor in tensors]
@@ -274,8 +279,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     os.environ["KINETO_LOG_LEVEL"] = "6"  # The profiler would announce each use.
-    # Operators that may draw numbers come in a wrapper that fixes the seed, which would pass them off as repeatable.
-    common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    common_methods_invocations.wrapper_set_seed = without_seed
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     with tempfile.TemporaryDirectory() as cache, torch.no_grad():
         os.environ["AICOMP_CACHE_DIR"] = cache

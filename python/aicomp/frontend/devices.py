@@ -38,7 +38,12 @@ def device_for(device: torch.device) -> Device:
 
 
 def _gpu(device: torch.device) -> Device:
-    from aicomp.runtime import cuda
+    if torch.version.hip:
+        raise UnsupportedError("aicomp has no kernels for AMD's GPUs")
+    try:
+        from aicomp.runtime import cuda
+    except ImportError as error:
+        raise UnsupportedError(str(error)) from error
 
     def allocate(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
@@ -62,7 +67,9 @@ def chip_for(name: str, major: int, minor: int) -> str:
         return "sm_90a"
     older = [chip for chip in CHIPS if chip != "sm_90a" and CudaTarget(chip).capability <= 10 * major + minor]
     if not older:
-        raise CompileError(f"aicomp needs a GPU of compute capability 8.0 or more, and the {name} has {major}.{minor}")
+        raise UnsupportedError(
+            f"aicomp needs a GPU of compute capability 8.0 or more, and the {name} has {major}.{minor}"
+        )
     return older[-1]
 
 
@@ -77,8 +84,6 @@ def target_for(device: torch.device, name: str | None) -> Target:
     """The target that the user named, or else the device's own."""
     if name is not None and name.partition(":")[0] != device.type:
         raise CompileError(f"target={name!r} cannot run on tensors that are on {device}; move them, or leave it out")
-    if name is None and device.type == "cuda":
-        raise UnsupportedError('the CUDA kernels have not yet run on a GPU, so they are used only with target="cuda"')
     if name in (None, device.type):
         name = device_for(device).default_target
     if isinstance(target := parse_target(str(name), torch.get_num_threads()), CudaTarget):

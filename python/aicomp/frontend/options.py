@@ -10,7 +10,7 @@ from typing import Any
 
 from aicomp.frontend.quantisation import Quantisation
 from aicomp.optimisations import check_names
-from aicomp.target import parse_target
+from aicomp.target import CudaTarget, Target, parse_target
 
 Schedule = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -66,6 +66,11 @@ class Options:
             winograd = quantisation is not None
         disable = tuple(sorted(names))
         return cls(fallback, target, disable, _seconds(tune), text, quantisation, trust_addresses, winograd)
+
+    def disabled_on(self, target: Target) -> tuple[str, ...]:
+        """On a GPU a write through an old address, as by a CUDA graph, cannot be seen. So nothing is computed ahead."""
+        is_blind = isinstance(target, CudaTarget) and not self.trust_addresses
+        return tuple(sorted({*self.disable, "split-prepare"})) if is_blind else self.disable
 
     @property
     def uncalibrated(self) -> "Options":

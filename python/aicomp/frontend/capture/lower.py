@@ -25,7 +25,7 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
     name = options.target or "cpu"
     target = parse_target(name, torch.get_num_threads() if name.startswith("cpu") else None)
 
-    schedule = json.loads(options.schedule or "null")
+    disable, schedule = frozenset(options.disabled_on(target)), json.loads(options.schedule or "null")
 
     def sections(traced: Traced, weights: set[Any]) -> list[str]:
         texts, notes = [], ""
@@ -33,7 +33,7 @@ def lower_call(model: Any, args: tuple[Any, ...], options: Options, stage: str) 
             if isinstance(step, Part):
                 module, _ = import_part(step, weights, write_backs(step, steps[number + 1 :]))
                 precision.annotate(module, options, step, dict(zip(traced.inputs, captured.examples, strict=False)))
-                texts.append(notes + pipeline.lower_module(module, target, stage, frozenset(options.disable), schedule))
+                texts.append(notes + pipeline.lower_module(module, target, stage, disable, schedule))
                 notes = ""
                 continue
             if step.meta.get("host", BOOKKEEPING) != BOOKKEEPING:

@@ -307,15 +307,16 @@ class _Writer:
     def compile(self, part: Part, module: Any, sizes: list[Any], target: Target, seconds: float) -> CompiledPart:
         hint_usual_sizes(module, sizes, self.planner.examples)
         options, text, tuned = self.planner.options, codegen.text_of(module), None
+        disable = options.disabled_on(target)
         hints = tuple(fakes.example_value(size, (node.meta["val"] for node in self.traced.inputs)) for size in sizes)
         if seconds and isinstance(target, CpuTarget):
-            tuned = trials.search(part, text, hints, target, options.disable, seconds, self.planner.examples)
+            tuned = trials.search(part, text, hints, target, disable, seconds, self.planner.examples)
         replayed = json.loads(options.schedule or "null")
-        program, schedule = tuned or (codegen.generate(text, target, options.disable, module, replayed), replayed or {})
+        program, schedule = tuned or (codegen.generate(text, target, disable, module, replayed), replayed or {})
         is_measured = options.quantisation and isinstance(target, CpuTarget) and self.weights.intersection(part.inputs)
         sample = Sample() if is_measured else None
         trust = options.trust_addresses
-        return CompiledPart(program, part.device, hints, text, target, options.disable, schedule, sample, trust)
+        return CompiledPart(program, part.device, hints, text, target, disable, schedule, sample, trust)
 
     def moved(self, node: fx.Node, device: torch.device) -> str:
         name = self.render(node)
