@@ -18,7 +18,7 @@ from aicomp.dialects.linalg import Generic, read_nest, write_nest
 from aicomp.dialects.nest import Nest, copy_nest
 from aicomp.dialects.scalar import Scalar
 from aicomp.dialects.types import Buffer, set_attributes, type_of
-from aicomp.passes.cpu.costs.register_tiles import GATHER, Vectorised, best_tiles, shuffle_cycles
+from aicomp.passes.cpu.costs.register_tiles import DEEP, GATHER, Vectorised, best_tiles, shuffle_cycles, slides
 from aicomp.passes.cpu.costs.vectors import NO_LANES, follows_axis, lane_count, lane_pattern, lane_stride, minor_axis
 from aicomp.passes.decisions import Decisions, name_of
 from aicomp.passes.lower.dataflow import Dataflow
@@ -70,6 +70,19 @@ def _convert(choice: Choice, elements: int, accesses: int, axis: int | None) -> 
     return Reading(copying, axis) if axis is not None and copying < GATHER * accesses else Reading(GATHER * accesses)
 
 
+def _read_windows(choice: Choice, load: Scalar, source: Buffer | int) -> Reading | None:
+    """Unless a convolution's many channels lie side by side, each step takes a new line from the L2 cache."""
+    nest, index, channel = choice.vectorised.nest, load.data.index, choice.vectorised.nest.index[-1]
+    depth, axis = nest.extents[-1].evaluate(choice.hints), index.index(channel) if channel in index else None
+    if axis is None or depth <= DEEP or not any(slides(nest, position) for position in index):
+        return None
+    if (source.at(index).stride(nest.loops[-1]) == 1) if isinstance(source, Buffer) else source in (axis, ANY_AXIS):
+        return Reading(0)
+    elements = nest.operands[load.data.operand].size.evaluate(choice.hints)
+    options = Reading(STRIDED * choice.arithmetic), _convert(choice, elements, elements, axis)
+    return min(options, key=lambda reading: reading.cycles)
+
+
 @lru_cache(CACHE_SIZE)
 def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool) -> Reading:
     """What a load costs beyond the ideal, from a buffer with a fixed layout or with the given minor axis."""
@@ -80,7 +93,8 @@ def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool)
     stride = offset.stride(steps[-1]) if offset is not None and is_factor and steps else None
     distant = stride is not None and stride.evaluate(choice.hints) > 8 * width and not choice.vectorised.reduces_lanes
     if choice.vectorised.broadcasts(load):
-        return Reading(STRIDED * choice.arithmetic * distant)
+        penalty = Reading(STRIDED * choice.arithmetic * distant)
+        return _read_windows(choice, load, source) or penalty if is_factor and not is_constant else penalty
     loop, axes = nest.loops[lanes], nest.axes_of(load)
     axis = minor_axis(load.data.index, nest.operands[load.data.operand].shape, loop, width)
     if axis is None or any(lanes in nest.axes_of(arg) for arg in load.args):

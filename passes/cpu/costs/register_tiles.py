@@ -34,6 +34,8 @@ TILE_OVERHEAD = 10.0  # Cycles to set a reduction's loops up and drain them.
 LOAD_PRESSURE = 0.15  # Loads never hide entirely behind the arithmetic.
 PANEL_RATE = 28.0  # Bytes per cycle that the L2 cache keeps up beside the arithmetic.
 PANEL_SPILL = 0.08  # The loss for each third of the L2 cache by which a panel is too large.
+DEEP = 32  # With more channels, the lines under a window outgrow the L1 cache if each has its own.
+SLIDING = 0.3  # What vectors along the pixels then lose.
 UNPACKING = 0.6  # Some of the shifts and conversions that make a factor run beside the multiplications.
 DOT_FORM = 1.4  # With lanes along the reduction, both factors stream from the L2 cache.
 MAX_ROWS = 14  # Each row of an operand is a stream, and may take an address register.
@@ -49,6 +51,11 @@ def _is_scattered(load: Scalar, rows: Variable) -> bool:
     """Whether a window slides over rows that were several axes."""
     divided = [position for position in load.data.index if position.stride(rows) is None]
     return any(len(position.variables) > 1 or position.terms.get((rows,), 1) > 1 for position in divided)
+
+
+def slides(nest: Nest, position: Expr) -> bool:
+    """Whether it is that of a tap in a window, which moves with both the result and the reduction."""
+    return len({axis < nest.type.rank for axis in nest.axes_of(position)}) == 2
 
 
 def shuffle_cycles(pattern: Sequence[int], registers: float) -> float:
@@ -132,6 +139,7 @@ class Vectorised:
                 vectors = points([self.lanes]) * self._streamed_registers
                 panel = vectors * self.target.vector_bytes * math.prod(counts[rank:])
                 step = np.maximum(step, vectors * self.target.vector_bytes / PANEL_RATE)
+                step = step * (1 + SLIDING * self._slides * np.clip(sizes[-1] / DEEP - 1, 0, 1))
                 is_reused = math.prod(counts[:rank]) > counts[self.lanes]
                 step = step * (1 + is_reused * PANEL_SPILL * np.clip(3 * panel / self.target.l2_bytes - 1, 0, 3))
             elif nest.factors:
@@ -163,6 +171,12 @@ class Vectorised:
         """What one vector of a contraction's step reads."""
         loads = [load for load in self.nest.term_loads if not self.broadcasts(load)]
         return min(self.width, sum(load.dtype.bytes / 4 / self._steps_sharing(load) for load in loads))
+
+    @cached_property
+    def _slides(self) -> bool:
+        """Whether a contraction's vectors run along the pixels under a window."""
+        nest, loop = self.nest, self.nest.loops[self.lanes]
+        return any(slides(nest, at) for load in nest.term_loads for at in load.data.index if loop in at.variables)
 
     def _steps_sharing(self, node: Scalar) -> int:
         """How many steps in a row use one value of a node in a contraction."""
