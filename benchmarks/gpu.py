@@ -4,7 +4,7 @@
     python benchmarks/gpu.py                    # all four steps
     python benchmarks/gpu.py tests sanitizer
 
-tests       test/gpu, on the GPU
+tests       test/gpu on the GPU, PyTorch's operator samples included
 sanitizer   the kernels' tests again, under compute-sanitizer's memcheck
 kernels     a large product beside cuBLAS, and memory-bound kernels beside a copy
 models      compare.py's measurement of each workload; they compile at once, and are then timed one by one
@@ -30,7 +30,8 @@ from aicomp.tools import engines, racing
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", "--tb=short", "-n", "8"]
 TESTS = Path(__file__).parents[1] / "test" / "gpu"
-PEERS = ["trusting", "eager", "inductor_graphs"]  # torch.compile without CUDA graphs is never the faster of the two.
+PEERS = ["eager", "inductor_graphs"]  # torch.compile without CUDA graphs is never the faster of the two.
+OURS = {"aicomp": {}, "trust_addresses": {"trust_addresses": True}}
 SETTINGS = (("float32", 1, []), ("bfloat16", 1, PEERS), ("bfloat16", 32, PEERS))
 UNSANITISED = "runtime", "operator_samples", "whole_models"  # They fail on purpose, take long, or launch nothing.
 turns = None  # A barrier and a lock, which the workers inherit.
@@ -105,9 +106,8 @@ def _measure(name: str, dtype: str, batch: int, peers: list[str]) -> dict[str, d
         return time_block(*arguments)
 
     racing.block_median_ms = time_in_turn
-    engines.ENGINES["aicomp"] = partial(engines.compiled, fallback=False)
-    engines.ENGINES["trusting"] = partial(engines.compiled, fallback=False, trust_addresses=True)
-    options = argparse.Namespace(device="cuda", dtype=dtype, batch=batch, engines=["aicomp", *peers], rounds=1)
+    engines.ENGINES |= {label: partial(engines.compiled, fallback=False, **own) for label, own in OURS.items()}
+    options = argparse.Namespace(device="cuda", dtype=dtype, batch=batch, engines=[*OURS, *peers], rounds=1)
     torch.set_num_threads(1)
     try:
         with torch.no_grad():
@@ -126,12 +126,13 @@ def models() -> bool:
         jobs = [{name: pool.submit(_measure, name, *setting) for name in WORKLOADS} for setting in SETTINGS]
         for (dtype, batch, peers), futures in zip(SETTINGS, jobs, strict=True):
             table = {name: future.result() for name, future in futures.items()}
-            print(f"{f'{dtype}, batch {batch}, ms':24}" + "".join(f"{name:>18}" for name in ("aicomp", *peers)))
+            print(f"{f'{dtype}, batch {batch}, ms':24}" + "".join(f"{name:>18}" for name in (*OURS, *peers)))
             for name, row in table.items():
                 cells = [f"{cell['ms']:.4g}" if "ms" in cell else cell["failed"] for cell in row.values()]
                 print(f"{name:24}" + "".join(f"{cell:>18}" for cell in cells))
-                passed &= "ms" in row["aicomp"]
+                passed &= all("ms" in row[label] for label in OURS)
             if peers:
+                table = {name: {label: row[label] for label in ("aicomp", *peers)} for name, row in table.items()}
                 print("speed-up:", ", ".join(f"{x:.2f}x {name}" for name, x in compare.speedups(table).items()))
     return passed
 

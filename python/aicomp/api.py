@@ -85,6 +85,7 @@ def lower(
     group_size: int | str | None = None,
     activations: str | None = None,
     calibration: Iterable[Any] | None = None,
+    trust_addresses: bool | None = None,
     winograd: bool | None = None,
 ) -> str:
     """The IR of `model(*inputs)` at one stage, as text. Nothing runs, so the target need not be present.
@@ -96,7 +97,7 @@ def lower(
         stage: "graph", "linalg", "affine" (CPU) or "gpu" (CUDA), "llvm" or "asm".
         disable: The names of optimisations to leave out.
         schedule: A schedule from tuning.
-        weights, group_size, activations, calibration, winograd: As for `compile`.
+        weights, group_size, activations, calibration, trust_addresses, winograd: As for `compile`.
     """
     from aicomp.frontend.capture.lower import lower_call
 
@@ -105,7 +106,7 @@ def lower(
         raise TypeError(f"inputs must be a tuple of the model's arguments, such as (x,), not a {type(inputs).__name__}")
     model = dispatcher.model if (dispatcher := dispatcher_of(model)) else model
     options = Options.checked(
-        True, target, disable, False, schedule, weights, group_size, activations, winograd=winograd
+        True, target, disable, False, schedule, weights, group_size, activations, None, trust_addresses, winograd
     )
     return lower_call(model, tuple(inputs), calibrated(options, model, calibration), stage)
 

@@ -63,6 +63,15 @@ def test_winograd_has_to_be_allowed():
     assert not is_used(schedule=schedule_for("F(4,4)", layer, x, winograd=True))
 
 
+def test_many_channels_are_transposed_for_the_vectors_to_run_along_the_filters():
+    layer, x = nn.Conv2d(256, 256, 3), torch.randn(1, 256, 34, 34)
+    text = aicomp.lower(layer, (x,), "cpu:skylake-avx512", "fused")
+    (product,) = re.findall(r"aicomp\.lanes = (\d).*aicomp\.tile = array<i64: (?:\d+, ){6}\d+>", text)
+    assert product == "1"
+    assert re.search(r"tensor<1x256x34x34xf32>\) attrs = .*aicomp\.lanes = 1 ", text)
+    torch.testing.assert_close(aicomp.compile(layer, fallback=False)(x), layer(x), rtol=1e-5, atol=2e-5)
+
+
 def test_im2col_never_holds_the_whole_matrix():
     model, x = nn.Conv2d(8, 4, 5), torch.randn(1, 8, 204, 204)
     fast = aicomp.compile(model, fallback=False, schedule=schedule_for("im2col", model, x))

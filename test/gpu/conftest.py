@@ -50,11 +50,11 @@ def _compare(actual, exact, rounding):
 def matches(monkeypatch):
     """Compiles a function for a chip, and compares it with eager in float64. Gives each kernel's schedule."""
 
-    def check(function, *calls, chip="sm_90a", multiprocessors=132, tf32=(), rounding=None):
+    def check(function, *calls, chip="sm_90a", multiprocessors=132, tf32=(), rounding=None, **options):
         target = CudaTarget(chip, multiprocessors, tf32)
 
         def run(change):
-            fast = aicomp.compile(_moved(function, change), fallback=False)
+            fast = aicomp.compile(_moved(function, change), fallback=False, **options)
             results = [tree_leaves(fast(*_moved(arguments, change))) for arguments in calls]
             return results, [kernel.schedule for kernel in aicomp.explain(fast).kernels]
 

@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import aicomp
+
 
 def heads(batch, count, tokens, features, dtype=torch.bfloat16):
     return torch.randn(batch, tokens, count, features).to(dtype).transpose(1, 2)
@@ -46,3 +48,10 @@ def test_takes_in_a_rotation_of_few_queries(matches):
 def test_sizes_that_change(matches):
     calls = [tuple(heads(1, 2, tokens, 32) for _ in range(3)) for tokens in (20, 90, 7, 200)]
     matches(lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=True), *calls)
+
+
+def test_flash_attentions_unused_random_state_is_no_obstacle():
+    def attend(*inputs):
+        return torch.ops.aten._scaled_dot_product_flash_attention(*inputs)[0]
+
+    assert "graph.attention" in aicomp.lower(attend, [heads(1, 2, 16, 32) for _ in range(3)], "cuda", "graph")

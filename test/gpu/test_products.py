@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import aicomp
 from aicomp.passes.gpu import product_cost
 
 bfloat16 = torch.bfloat16
@@ -118,7 +119,8 @@ def test_convolution(matches, chip, layer, shape):
 def test_stem_and_blocks_stay_channels_last(matches):
     layers = [nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(32, 16, 1)]
     model = nn.Sequential(*layers, nn.Conv2d(16, 16, 3, padding=1), nn.AdaptiveAvgPool2d(1)).eval().to(bfloat16)
-    assert len(matches(model, (randn(2, 3, 30, 30),))) == 5
+    assert len(matches(model, (randn(2, 3, 30, 30),), trust_addresses=True)) == 5
+    assert len(matches(model, (randn(2, 3, 30, 30),))) == 7  # Two of them pack filters.
 
 
 def test_grouped_and_transposed_convolution(matches):
@@ -130,3 +132,16 @@ def test_grouped_and_transposed_convolution(matches):
 def test_sizes_that_change(matches, chip):
     calls = [(randn(2, rows, 128), randn(2, rows, 64)) for rows in (70, 150, 3, 300)]
     matches(Residual(128, 64).to(bfloat16), *calls, chip=chip, multiprocessors=2)
+
+
+def test_a_batch_norm_needs_no_launch_although_nothing_is_prepared(matches):
+    model, x = nn.Sequential(nn.Conv2d(16, 32, 1), nn.BatchNorm2d(32)).eval().to(bfloat16), randn(2, 16, 1, 1)
+    model[1].running_var.uniform_(0.5, 2)
+    model[1].running_mean.normal_()
+    assert len(matches(model, (x,))) == 1
+
+
+def test_filters_are_packed_ahead_only_if_addresses_are_trusted():
+    layer, x = nn.Conv2d(16, 32, 3).to(bfloat16), randn(2, 16, 8, 8)
+    assert "aicomp.prepared" not in aicomp.lower(layer, (x,), "cuda")
+    assert "aicomp.prepared" in aicomp.lower(layer, (x,), "cuda", trust_addresses=True)

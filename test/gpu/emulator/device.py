@@ -14,6 +14,7 @@ from mlir import ir
 from aicomp import pipeline
 from aicomp.dialects.context import parse_module
 from aicomp.frontend import codegen, devices
+from aicomp.frontend.options import Options
 from aicomp.passes.gpu import pipeline as gpu_pipeline
 from aicomp.runtime.cuda_launches import bind, evaluate
 from gpu.emulator import interpreter
@@ -75,7 +76,7 @@ class Executable:
 @contextlib.contextmanager
 def emulated(target):
     """Gives a list, which gains each program that is compiled."""
-    programs = []
+    programs, disabled_on = [], Options.disabled_on
 
     def generate(text, _, disable, *unused):
         operations = {}
@@ -95,6 +96,7 @@ def emulated(target):
     devices.device_for.cache_clear()
     with (
         mock.patch.object(codegen, "generate", generate),
+        mock.patch.object(Options, "disabled_on", lambda options, _: disabled_on(options, target)),
         mock.patch.object(devices, "Executable", Executable),
         mock.patch("aicomp.frontend.cache.read", return_value=[]),
         mock.patch("aicomp.frontend.cache.write"),
