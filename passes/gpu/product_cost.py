@@ -17,6 +17,8 @@ from aicomp.passes.lower.work import work
 from aicomp.symbolic import ceil_divide
 from aicomp.target import KIB, CudaTarget
 
+FEW_CHANNELS = 4  # As in a picture. Eager may convolve those in full float32, even where TF32 is allowed.
+
 # Rows, columns, warpgroups, and whether they alternate.
 _WARPGROUP_TILES = (
     *[(64, columns, 1, False) for columns in (16, 32, 64, 96, 128)],
@@ -51,6 +53,8 @@ def choose_product(
 
 def _uses_tensor_cores(part: Contraction, target: CudaTarget) -> bool:
     is_allowed = ("conv" if part.is_convolution else "matmul") in target.tf32
+    if part.is_convolution and (FEW_CHANNELS - part.step.nest.extents[-1]).is_nonnegative():
+        is_allowed = False
     return part.dtype.bits == 16 or (part.dtype == DType.float32 and is_allowed)
 
 

@@ -3,7 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import aicomp
 from aicomp.frontend.replay import Replay
+from aicomp.importer.registry import Call
 from gpu.emulator.interpreter import DeviceAssertionError
 
 bfloat16 = torch.bfloat16
@@ -112,3 +114,10 @@ def test_bad_index_asserts_before_it_reads(matches, monkeypatch):
 
 def test_a_recurrent_layer_is_unrolled(matches):
     matches(nn.LSTM(5, 20, bidirectional=True).eval(), (torch.randn(3, 2, 5),))
+
+
+def test_nearest_resizing_leaves_an_axis_whose_size_stays_as_cuda_does(monkeypatch):
+    monkeypatch.setattr(Call, "is_cpu", False)
+    x = torch.randn(1, 2, 4, 5)
+    fast = aicomp.compile(lambda x: F.interpolate(x, scale_factor=(1.2, 1.7)), fallback=False)
+    assert torch.equal(fast(x), x[..., [0, 0, 1, 1, 2, 2, 3, 4]])

@@ -116,6 +116,10 @@ def test_convolution(matches, chip, layer, shape):
     assert schedules[-1].startswith(generator(chip))
 
 
+def test_a_pictures_patches_keep_full_precision(matches):
+    matches(nn.Conv2d(3, 32, 16, 16), (torch.randn(1, 3, 32, 64),), tf32=("conv",), rounding=2**-19)
+
+
 def test_stem_and_blocks_stay_channels_last(matches):
     layers = [nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(32, 16, 1)]
     model = nn.Sequential(*layers, nn.Conv2d(16, 16, 3, padding=1), nn.AdaptiveAvgPool2d(1)).eval().to(bfloat16)

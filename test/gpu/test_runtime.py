@@ -132,6 +132,19 @@ def test_follows_the_tf32_setting(monkeypatch):
 
 
 @needs_gpu
+@pytest.mark.parametrize("scales", [(1.2,), (1.2, 1.7), (1.2, 1.1), (2.2, 1.1), (1.2, 1.1, 1.1), (1.2, 1.7, 2.1)])
+@pytest.mark.filterwarnings("ignore")
+def test_resizing_an_axis_whose_size_stays_picks_the_pixels_of_cudas_kernels(scales):
+    modes = "nearest", "nearest-exact", *[["linear"], ["bilinear", "bicubic"], ["trilinear"]][len(scales) - 1]
+
+    def resize(x):
+        return [nn.functional.interpolate(x, scale_factor=scales, mode=mode) for mode in modes]
+
+    x = torch.randn(1, 2, *[4, 5, 4][: len(scales)], device="cuda")
+    torch.testing.assert_close(aicomp.compile(resize, fallback=len(scales) != 2)(x), resize(x), rtol=1e-4, atol=1e-4)
+
+
+@needs_gpu
 def test_running_out_of_memory_is_pytorchs_error():
     fast = aicomp.compile(lambda x: (x[:, None] * x).softmax(0).sum(1), fallback=False)
     with pytest.raises(torch.OutOfMemoryError):

@@ -35,9 +35,10 @@ def _uses_channels_last_kernel(call: Call, x: Array) -> bool:
 
 
 def nearest(is_centered: bool, call: Call, x: Array, _: Any, *scales: Any) -> Array:
-    if not call.is_cpu and all(map(call.sizes.equal, x.shape, call.shape)):
-        return x
     for axis, size, count, scale in _axes(call, x, scales):
+        if not call.is_cpu and call.sizes.equal(size, count):  # CUDA's kernel for images then ignores the scale.
+            require(x.rank == 4 or scale in (None, 1), "it scales an axis whose size stays the same")
+            continue
         ratio = count // size
         is_whole = ratio.is_constant and ratio * size == count and scale in (None, int(ratio))
         # That kernel ignores the scale where the size stays the same or doubles.
