@@ -27,7 +27,8 @@ def test_is_one_kernel(matches, is_causal, queries, keys, features):
 def test_masks_with_a_row_that_sees_nothing(matches, dtype):
     mask = torch.rand(2, 1, 33, 140) > 0.4
     mask[:, :, 5], mask[:, :, 6, :100] = False, False
-    mask = mask.to(dtype).log()  # For cuDNN, PyTorch would turn False into a finite number.
+    if dtype == torch.float16 and torch.cuda.is_available():  # For cuDNN, PyTorch turns False into a finite number.
+        mask = mask.to(dtype).log()
     inputs = heads(2, 2, 33, 16, dtype), heads(2, 2, 140, 16, dtype), heads(2, 2, 140, 48, dtype), mask
     matches(lambda *inputs: F.scaled_dot_product_attention(*inputs), inputs, chip="sm_80")
 
