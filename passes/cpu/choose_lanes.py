@@ -93,8 +93,9 @@ def _read(choice: Choice, load: Scalar, source: Buffer | int, is_constant: bool)
     stride = offset.stride(steps[-1]) if offset is not None and is_factor and steps else None
     distant = stride is not None and stride.evaluate(choice.hints) > 8 * width and not choice.vectorised.reduces_lanes
     if choice.vectorised.broadcasts(load):
-        penalty = Reading(STRIDED * choice.arithmetic * distant)
-        return _read_windows(choice, load, source) or penalty if is_factor and not is_constant else penalty
+        if is_factor and not is_constant and (windows := _read_windows(choice, load, source)) is not None:
+            return windows
+        return Reading(STRIDED * choice.arithmetic * distant)
     loop, axes = nest.loops[lanes], nest.axes_of(load)
     axis = minor_axis(load.data.index, nest.operands[load.data.operand].shape, loop, width)
     if axis is None or any(lanes in nest.axes_of(arg) for arg in load.args):
